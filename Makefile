@@ -1,0 +1,53 @@
+PYTHON ?= python3.12
+VENV := .venv
+VLLM_VENV := .venv-vllm
+UV := $(VENV)/bin/uv
+# Without bytecode, Ray's agent can take so long to import that the raylet gives up on it.
+INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraints.txt
+
+.PHONY: install quickstart test test-vllm check constraints
+
+install: $(VENV)/.base
+
+quickstart: install
+	$(VENV)/bin/python run.py quickstart $(ARGS)
+
+test: $(VENV)/.test
+	$(VENV)/bin/pytest $(ARGS)
+
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/pytest -m vllm $(ARGS)
+
+check: $(VENV)/.check
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# Pins everything as it resolves beside vLLM, whose own pins are the tightest.
+constraints: $(UV)
+	$(UV) pip compile --quiet pyproject.toml --extra tpu --group test --group check --python-version 3.12 \
+		--python-platform x86_64-manylinux_2_35 --no-header --no-annotate --output-file constraints.txt
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' 2>/dev/null || { \
+		echo "paceline needs Python 3.12, and '$(PYTHON)' is missing or is another version."; \
+		echo "Install it (brew install python@3.12, apt install python3.12-venv, or pyenv install 3.12),"; \
+		echo "or name yours: make $(MAKECMDGOALS) PYTHON=/path/to/python3.12"; \
+		exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet uv==0.13.15
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(UV)
+	@echo "Installing paceline into $(VENV)"
+	$(INSTALL) --python $(VENV) --editable .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.check: $(VENV)/.%: $(VENV)/.base
+	$(INSTALL) --python $(VENV) --group $*
+	@touch $@
+
+$(VLLM_VENV)/.installed: pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(VENV)/bin/python $(VLLM_VENV)
+	$(INSTALL) --python $(VLLM_VENV) --editable '.[tpu]' --group test
+	@touch $@

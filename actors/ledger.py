@@ -1,0 +1,67 @@
+"""Which ticket may start, which are out and which are done. Pure: no Ray and no clock."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from policy.episodes import Group
+
+
+@dataclass(frozen=True)
+class Ticket:
+    number: int
+    evaluates: int | None = None
+    """The version that it measures; None for a training ticket."""
+
+
+@dataclass(frozen=True)
+class Collected:
+    groups: list[Group]
+    """In ticket order."""
+    sampling_s: float
+    """How long the caller waited for the last group to be sampled."""
+    scoring_s: float
+    """And then for the last to be scored."""
+
+
+class Ledger:
+    def __init__(self, *, start: int, steps: int, prompts_per_step: int, max_lag: int) -> None:
+        """`start` is the number of steps that are already learned."""
+        self._per_step, self._max_lag = prompts_per_step, max_lag
+        self._next, self._end = start * prompts_per_step, steps * prompts_per_step
+        self._evaluation: deque[Ticket] = deque()
+        self._out: set[Ticket] = set()
+        self._done: dict[Ticket, Group] = {}
+
+    def tickets_of(self, step: int) -> list[Ticket]:
+        return [Ticket(number) for number in range((step - 1) * self._per_step, step * self._per_step)]
+
+    def step_of(self, ticket: Ticket) -> int:
+        return ticket.number // self._per_step + 1
+
+    def open_evaluation(self, version: int, prompts: int) -> list[Ticket]:
+        tickets = [Ticket(number, evaluates=version) for number in range(prompts)]
+        self._evaluation += tickets
+        return tickets
+
+    def issue(self, version: int) -> Ticket | None:
+        """The next ticket that a sampler with this version may start. Evaluation goes first: the loop waits on it."""
+        if self._evaluation and self._evaluation[0].evaluates == version:
+            ticket = self._evaluation.popleft()
+        elif self._next < self._end and version >= self.step_of(Ticket(self._next)) - 1 - self._max_lag:
+            ticket = Ticket(self._next)
+            self._next += 1
+        else:
+            return None
+        self._out.add(ticket)
+        return ticket
+
+    def accept(self, ticket: Ticket, group: Group) -> None:
+        """One result for each ticket: any other raises."""
+        self._out.remove(ticket)
+        self._done[ticket] = group
+
+    def is_done(self, ticket: Ticket) -> bool:
+        return ticket in self._done
+
+    def take(self, tickets: list[Ticket]) -> list[Group]:
+        return [self._done.pop(ticket) for ticket in tickets]

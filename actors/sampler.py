@@ -1,0 +1,63 @@
+"""A sampler as an actor.
+
+Each `sample` call waits on a future of its own. One task steps the engine while any is open, and wakes them
+as their groups finish. `load` fetches on the event loop meanwhile, and takes its turn between two steps.
+"""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from actors.device_thread import OnDeviceThread
+from cluster.placement import open_devices
+from cluster.plan import Plan
+from policy.episodes import Group
+from rollout.setup import Order, SamplerSetup
+
+if TYPE_CHECKING:
+    import jax
+
+
+class SamplerActor(OnDeviceThread):
+    def __init__(self) -> None:
+        super().__init__()
+        self._arrived: list[Order] = []
+        self._waiting: dict[int, asyncio.Future[Group]] = {}
+        self._generating: asyncio.Task[None] | None = None
+
+    async def start_sampler(self, plan: Plan, setup: SamplerSetup) -> None:
+        devices = await self._run(open_devices, plan.chip, plan.layout.sampler_chips)
+        await self._run(self._build_sampler, setup, devices[: plan.layout.sampler_devices])
+
+    async def sample(self, order: Order) -> Group:
+        self._arrived.append(order)
+        future = self._waiting[id(order)] = asyncio.get_running_loop().create_future()
+        if self._generating is None or self._generating.done():
+            self._generating = asyncio.create_task(self._generate())
+        return await future
+
+    async def load(self, manifest: bytes, chunks: list[Any]) -> None:
+        """`chunks` are object references. Inside a list, Ray leaves it to us to fetch them."""
+        from policy.snapshot import ChunkedSnapshot
+
+        await self._run(self._sampler.load, ChunkedSnapshot(manifest, await asyncio.gather(*chunks)))
+
+    async def _generate(self) -> None:
+        try:
+            while self._waiting:
+                arrived, self._arrived = self._arrived, []
+                for order, group in await self._run(self._step, arrived):
+                    self._waiting.pop(id(order)).set_result(group)
+        except Exception as error:
+            while self._waiting:
+                self._waiting.popitem()[1].set_exception(error)
+
+    def _step(self, arrived: list[Order]) -> list[tuple[Order, Group]]:
+        for order in arrived:
+            self._sampler.add(order)
+        return self._sampler.step()
+
+    def _build_sampler(self, setup: SamplerSetup, devices: "list[jax.Device]") -> None:
+        from rollout.engine import make_engine
+        from rollout.sampler import Sampler
+
+        self._sampler = Sampler(make_engine(setup, devices))

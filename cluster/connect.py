@@ -1,0 +1,94 @@
+"""Joins the Ray cluster that the run was submitted to, or else starts a private one on loopback."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from policy.errors import PacelineError
+
+PRIVATE_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Makes loopback the node's address, on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # The default of 15 lets any other program starve the learner.
+    "RAY_worker_niceness": "0",
+}
+
+
+def in_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def has_cluster() -> bool:
+    """`ray job submit` and KubeRay both set RAY_ADDRESS. A cluster that merely runs on this machine is left alone."""
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized()) or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
+def for_actors(path: str) -> str:
+    """In a job, each node has its own copy of the working folder. Otherwise actors may start in any folder."""
+    return os.path.expanduser(path) if in_ray_job() else str(Path(path).expanduser().absolute())
+
+
+@contextmanager
+def connect() -> Iterator[list[dict[str, Any]]]:
+    """Yields the live nodes."""
+    # Under `uv run`, Ray would otherwise start its workers in a new environment, without paceline.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    with _joined() if has_cluster() else _private():
+        import ray
+
+        yield [node for node in ray.nodes() if node["Alive"]]
+
+
+@contextmanager
+def _joined() -> Iterator[None]:
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        ray.init(logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise PacelineError(
+            f"Cannot join the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error} "
+            "Use `ray job submit`, or unset RAY_ADDRESS to run on this machine."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    with mock.patch.dict(os.environ, PRIVATE_ENVIRONMENT):
+        import ray
+        from ray._private import node, ray_constants
+
+        before = set(psutil.Process().children(recursive=True))
+        try:
+            # Ray's API server asks three clouds' metadata addresses who they are, even with the dashboard and usage
+            # statistics off. No setting stops that, and a private cluster has no use for the server.
+            with (
+                mock.patch.object(node.Node, "start_api_server"),
+                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            ):
+                ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+            yield
+        finally:
+            # Noted first: once the raylet is gone, its workers are no longer our descendants.
+            started = set(psutil.Process().children(recursive=True)) - before
+            ray.shutdown()
+            for process in started:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(started, timeout=5)

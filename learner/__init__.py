@@ -1,0 +1,1 @@
+"""Learning: from scored groups to the next version of the weights."""

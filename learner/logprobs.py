@@ -1,0 +1,99 @@
+"""Log-probabilities of chosen tokens, without ever holding the logits of a whole row.
+
+Both passes walk over the row in chunks, and stop after the last real target. The backward pass
+computes each chunk's logits again.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from policy.decoder import Hidden, einsum
+from policy.sharding import constrain
+
+type Head = Float[Array, "vocab hidden"]
+type Residuals = tuple[Hidden, Head, jax.Array, jax.Array, jax.Array]
+
+
+@dataclass(frozen=True)
+class _Static:
+    mesh: Mesh
+    temperature: float
+    chunk: int
+
+
+def token_logprobs(
+    hidden: Hidden,
+    head: Head,
+    tokens: Int[Array, "rows tokens"],
+    count: Int[Array, ""],
+    *,
+    mesh: Mesh,
+    temperature: float,
+    chunk: int,
+) -> Float[Array, "rows tokens"]:
+    """log softmax(hidden · head / temperature) at `tokens`. Only the first `count` of a row mean anything."""
+    width = tokens.shape[1]
+    chunk = min(chunk, width)
+    padding = ((0, 0), (0, -width % chunk))
+    head = constrain(head, mesh, "vocab", None)
+    padded = jnp.pad(hidden, (*padding, (0, 0))), head, jnp.pad(tokens, padding), (count + chunk - 1) // chunk
+    return _logprobs(_Static(mesh, temperature, chunk), *padded)[:, :width]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _logprobs(static: _Static, hidden: Hidden, head: Head, tokens: jax.Array, chunks: jax.Array) -> jax.Array:
+    return _forward(static, hidden, head, tokens, chunks)[0]
+
+
+def _forward(
+    static: _Static, hidden: Hidden, head: Head, tokens: jax.Array, chunks: jax.Array
+) -> tuple[jax.Array, Residuals]:
+    def one_chunk(i: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        logits, chosen = _logits(static, i, hidden, head, tokens)
+        picked, normaliser = jnp.where(chosen, logits, 0).sum(-1), jax.nn.logsumexp(logits, axis=-1)
+        return _put(static, i, results[0], picked - normaliser), _put(static, i, results[1], normaliser)
+
+    zeros = jnp.zeros(tokens.shape, jnp.float32)
+    logprobs, normalisers = jax.lax.fori_loop(0, chunks, one_chunk, (zeros, zeros))
+    return logprobs, (hidden, head, tokens, chunks, normalisers)
+
+
+def _backward(static: _Static, residuals: Residuals, cotangent: jax.Array) -> tuple[Hidden, Head, None, None]:
+    hidden, head, tokens, chunks, normalisers = residuals
+
+    def one_chunk(i: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        logits, chosen = _logits(static, i, hidden, head, tokens)
+        slope = chosen - jnp.exp(logits - _get(static, i, normalisers)[..., None])
+        slope = (slope * _get(static, i, cotangent)[..., None] / static.temperature).astype(hidden.dtype)
+        by_row = gradients[1] + einsum("rtv,rtd->rvd", slope, _get(static, i, hidden), jnp.float32)
+        d_hidden = _put(static, i, gradients[0], einsum("rtv,vd->rtd", slope, head))
+        return d_hidden, constrain(by_row, static.mesh, "rows", "vocab", None)
+
+    # Each row lies on its own FSDP shard. Summing the rows after the loop costs one collective, not one a chunk.
+    zeros = jnp.zeros_like(hidden), jnp.zeros((len(hidden), *head.shape), jnp.float32)
+    d_hidden, by_row = jax.lax.fori_loop(0, chunks, one_chunk, zeros)
+    return d_hidden, by_row.sum(0).astype(head.dtype), None, None
+
+
+_logprobs.defvjp(_forward, _backward)
+
+
+def _logits(
+    static: _Static, i: jax.Array, hidden: Hidden, head: Head, tokens: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    logits = einsum("rtd,vd->rtv", _get(static, i, hidden), head, jnp.float32) / static.temperature
+    chosen = _get(static, i, tokens)[..., None] == jnp.arange(len(head))
+    return constrain(logits, static.mesh, "rows", None, "vocab"), chosen
+
+
+def _get(static: _Static, i: jax.Array, x: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(x, i * static.chunk, static.chunk, axis=1)
+
+
+def _put(static: _Static, i: jax.Array, x: jax.Array, chunk: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(x, chunk, i * static.chunk, axis=1)

@@ -1,0 +1,51 @@
+"""AdamW on float32 master weights (Loshchilov and Hutter 2019), and its learning-rate schedule."""
+
+import math
+from typing import TypedDict
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from learner.config import OptimizerConfig
+from policy.architecture import Architecture
+from policy.decoder import Weights
+from policy.parameters import parameters
+
+
+class State(TypedDict):
+    """Plain dictionaries, so that a checkpoint does not depend on how Optax nests its states."""
+
+    weights: Weights
+    mu: Weights
+    nu: Weights
+    count: jax.Array
+
+
+def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
+    """For `step`, from 1, of `steps`. It is never 0, so no step's episodes are wasted."""
+    if step <= config.warmup_steps:
+        return config.learning_rate * step / config.warmup_steps
+    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return config.learning_rate * left[config.schedule]
+
+
+def apply_gradient(
+    arch: Architecture, config: OptimizerConfig, state: State, gradient: Weights, rate: jax.Array | float
+) -> tuple[State, jax.Array]:
+    """The next state, and the gradient's norm before clipping. If that is not finite, nothing changes."""
+    norm = optax.tree.norm(gradient)
+    clipped = optax.tree.scale(config.max_grad_norm / jnp.maximum(norm, config.max_grad_norm), gradient)
+    adamw = optax.adamw(
+        rate, weight_decay=config.weight_decay, mask={p.key: len(p.shape) > 1 for p in parameters(arch)}
+    )
+    moments = optax.tree.set(adamw.init(state["weights"]), mu=state["mu"], nu=state["nu"], count=state["count"])
+    updates, moments = adamw.update(clipped, moments, state["weights"])
+    updated = State(
+        weights=optax.apply_updates(state["weights"], updates),
+        mu=optax.tree.get(moments, "mu"),
+        nu=optax.tree.get(moments, "nu"),
+        count=optax.tree.get(moments, "count"),
+    )
+    return optax.tree.where(jnp.isfinite(norm), updated, state), norm

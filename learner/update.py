@@ -1,0 +1,150 @@
+"""The learner: holds the weights, and turns one step's groups into the next version."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from learner.advantages import advantages
+from learner.checkpoint import Checkpoints
+from learner.gradient import Program, Sums, accumulate
+from learner.optimizer import State, apply_gradient, learning_rate
+from learner.packing import Example, pack
+from learner.setup import LearnerSetup, Update
+from policy.attention import choose_kernel, row_shape
+from policy.decoder import Weights
+from policy.episodes import Group
+from policy.errors import PacelineError
+from policy.huggingface import export, load_weights
+from policy.parameters import parameters
+from policy.sharding import make_mesh, sharding, stacked_shardings, tensor_shardings
+from policy.snapshot import DeviceSnapshot, checksum
+
+
+@dataclass(frozen=True)
+class Gradient:
+    arrays: Weights
+    sums: Sums
+    total: int
+    """N: the step's completion tokens, computed or not."""
+    advantages: list[list[float]]
+
+
+class Learner:
+    def __init__(self, setup: LearnerSetup, devices: Sequence[jax.Device]) -> None:
+        self.setup, self.version = setup, setup.start
+        self.arch = setup.model.architecture
+        self.mesh = make_mesh(devices, setup.tensor_parallel)
+        self.kernel = choose_kernel(self.mesh, self.arch, setup.dtype)
+        self.checkpoints = Checkpoints(epath.Path(setup.checkpoints).resolve(), setup.keep)
+
+        stacked, replicated = stacked_shardings(self.arch, self.mesh), sharding(self.mesh)
+        shapes = {p.key: p.stacked_shape for p in parameters(self.arch)}
+        self._zeros = jax.jit(lambda: {key: jnp.zeros(shape) for key, shape in shapes.items()}, out_shardings=stacked)
+        self._apply = jax.jit(
+            partial(apply_gradient, self.arch, setup.optimizer),
+            donate_argnums=0,
+            out_shardings=({"weights": stacked, "mu": stacked, "nu": stacked, "count": replicated}, replicated),
+        )
+        self._unstack = jax.jit(
+            self._cast_and_unstack, out_shardings=(tensor_shardings(self.arch, self.mesh), replicated)
+        )
+
+        count = jax.device_put(np.int32(0), replicated)
+        if setup.start:
+            like: Any = {
+                k: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=stacked[k]) for k, shape in shapes.items()
+            }
+            self.state = self.checkpoints.restore(setup.start, State(weights=like, mu=like, nu=like, count=count))
+        else:
+            weights = load_weights(setup.model, self.mesh, "float32")
+            self.state = State(weights=weights, mu=self._zeros(), nu=self._zeros(), count=count)
+        # From the starting model on a resume too, or the KL would return to 0 at each restart.
+        self.reference = load_weights(setup.model, self.mesh, setup.dtype) if setup.rl.kl_weight else None
+
+    def learn(self, groups: Sequence[Group]) -> Update:
+        step = self.version + 1
+        gradient = self.gradient(groups)
+        sums = gradient.sums
+        self._check_policy_gap(sums, step)
+        rate = learning_rate(self.setup.optimizer, step, self.setup.steps)
+        self.state, norm = self._apply(self.state, gradient.arrays, rate)
+        self.version = step
+        metrics = {
+            "loss": float(sums.loss) / gradient.total,
+            "grad_norm": float(norm),
+            "policy_gap": float(sums.gap) / max(1, int(sums.tokens)),
+            "learning_rate": rate,
+            "update_skipped": int(not np.isfinite(norm)),
+            "tokens/trained": int(sums.tokens),
+        }
+        if self.reference is not None:
+            metrics["kl"] = float(sums.kl) / gradient.total
+        return Update(metrics, gradient.advantages)
+
+    def gradient(self, groups: Sequence[Group]) -> Gradient:
+        setup = self.setup
+        by_group = [advantages(group).tolist() for group in groups]
+        examples = [
+            Example(group, episode, advantage, lag=self.version - episode.version)
+            for group, group_advantages in zip(groups, by_group, strict=True)
+            for episode, advantage in zip(group.episodes, group_advantages, strict=True)
+            if episode.tokens
+        ]
+        total = max(1, sum(len(example.episode.tokens) for example in examples))
+        longest = max((len(e.group.prompt.tokens) + len(e.episode.tokens) for e in examples), default=1)
+        shape = row_shape(self.kernel, setup.micro_batch_tokens, setup.longest_episode, longest)
+        program = Program(self.arch, self.mesh, setup.dtype, shape, setup.temperature, setup.rl.kl_weight, setup.remat)
+
+        rows = self.mesh.shape["fsdp"]
+        # Without a KL term, an advantage of 0 adds nothing. One micro-batch still runs, to measure policy_gap.
+        useful = [example for example in examples if example.advantage or self.reference is not None]
+        batches = pack(useful, shape, rows) if useful else islice(pack(examples, shape, rows), 1)
+        arrays, sums = self._zeros(), [Sums(*jnp.zeros(len(Sums._fields)))]
+        for batch in batches:
+            on_device = jax.device_put(batch, sharding(self.mesh, ["rows"], [rows]))
+            arrays, batch_sums = accumulate(program, arrays, self.state["weights"], self.reference, on_device, total)
+            # The host packs one micro-batch ahead and no more, so that queued work holds no memory.
+            jax.block_until_ready(sums[-1])
+            sums.append(batch_sums)
+        return Gradient(arrays, Sums(*np.sum(jax.device_get(sums), axis=0, dtype=np.float64)), total, by_group)
+
+    def snapshot(self) -> DeviceSnapshot:
+        tensors, sums = self._unstack(self.state["weights"])
+        sums = jax.device_get(sums)
+        checksums = {
+            name: int(value)
+            for p in parameters(self.arch)
+            for name, value in zip(p.names, np.atleast_1d(sums[p.key]), strict=True)
+        }
+        return DeviceSnapshot(self.version, tensors, checksums)
+
+    def save(self) -> None:
+        self.checkpoints.save(self.version, self.state)
+
+    def export(self, folder: str) -> None:
+        export(self.setup.model, self.snapshot(), epath.Path(folder))
+
+    def _cast_and_unstack(self, weights: Weights) -> tuple[Weights, Weights]:
+        tensors, sums = {}, {}
+        for p in parameters(self.arch):
+            cast = weights[p.key].astype(self.setup.dtype)
+            sums[p.key] = checksum(cast, keep_first_axis=bool(p.layers))
+            tensors |= dict(zip(p.names, cast if p.layers else [jnp.copy(cast)], strict=True))
+        return tensors, sums
+
+    def _check_policy_gap(self, sums: Sums, step: int) -> None:
+        gap, limit = float(sums.on_policy_gap) / max(1, int(sums.on_policy_tokens)), self.setup.rl.max_policy_gap
+        if not gap <= limit:
+            raise PacelineError(
+                f"Step {step} stopped before its update: policy_gap is {gap:.3g}, over rl.max_policy_gap={limit:g}. "
+                "Sampler and learner disagree about the same weights, so the gradient would be wrong. The engine may "
+                "hold a tensor in the wrong layout: check that its packages are those in constraints.txt. "
+                "If the gap is near the limit and model.dtype is bfloat16, it may be rounding: raise the limit."
+            )

@@ -1,0 +1,45 @@
+"""All settings. Each group belongs to the package that uses it."""
+
+from typing import Self
+
+from pydantic import Field, field_validator, model_validator
+
+from cluster.config import ClusterConfig
+from learner.config import CheckpointConfig, LearnerConfig, OptimizerConfig, RLConfig
+from policy.config import ModelConfig, Section
+from rollout.config import DataConfig, EvalConfig, RewardsConfig, RolloutConfig
+
+
+class Config(Section):
+    run_name: str = "run"
+    """The run's folder within `output_dir`. A run that exists is resumed."""
+    output_dir: str | None = Field(None, min_length=1)
+    """Unset, `$PACELINE_OUTPUT_DIR`, else `runs`, or `~/paceline-runs` in a Ray job."""
+    steps: int = Field(100, ge=1)
+    """Optimizer updates in the whole run."""
+    seed: int = Field(0, ge=0)
+    """Decides the order of the prompts, and the answers that are drawn."""
+
+    model: ModelConfig
+    data: DataConfig
+    rewards: RewardsConfig = RewardsConfig()
+    rl: RLConfig = RLConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    learner: LearnerConfig = LearnerConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @field_validator("run_name")
+    @classmethod
+    def _is_one_folder(cls, name: str) -> str:
+        if name.strip() in ("", ".", "..") or "/" in name or len(name.encode()) > 200:
+            raise ValueError(f"run_name={name} cannot name a folder. Use a short name without '/', and output_dir.")
+        return name
+
+    @model_validator(mode="after")
+    def _has_rows_to_evaluate(self) -> Self:
+        if self.eval.every and not self.data.eval:
+            raise ValueError(f"eval.every={self.eval.every} needs held-out rows. Set data.eval, or use eval.every=0.")
+        return self

@@ -1,0 +1,180 @@
+"""Attention within packed rows, on each platform's own kernel.
+
+A row holds each prompt once, followed by the answers that share it. `Spans` says where they lie, and
+is the only description of the mask. XLA turns it into a dense mask. Splash and cuDNN cannot express a
+shared prompt, so for them q, k and v are spread into one plain causal sequence for each episode, and
+the result is gathered back. Merging prompt and answer attention by their logsumexp would avoid that
+copy, but cuDNN's backward pass silently drops the logsumexp's gradient.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Bool, Int
+
+from policy.architecture import Architecture
+from policy.config import Dtype
+from policy.decoder import Attend, Heads, einsum
+
+type Kernel = Literal["xla", "splash", "cudnn"]
+
+SPLASH_BLOCK = 512
+
+
+class Spans(NamedTuple):
+    """For each episode of each row, in the order of their tokens. Unused slots have lengths of 0."""
+
+    prompt_start: Int[Any, "rows episodes"]
+    prompt_length: Int[Any, "rows episodes"]
+    answer_start: Int[Any, "rows episodes"]
+    answer_length: Int[Any, "rows episodes"]
+
+
+@dataclass(frozen=True)
+class RowShape:
+    """What one packed row may hold. Each distinct shape is one compilation."""
+
+    kernel: Kernel
+    tokens: int
+    episodes: int
+    longest: int
+    """The most tokens in one episode, with its prompt."""
+    spread: int
+    """The most tokens in all episodes, each counted with its prompt."""
+
+
+def choose_kernel(mesh: Mesh, arch: Architecture, dtype: Dtype) -> Kernel:
+    """By the mesh, since the default backend is the CPU when compiling for other hardware."""
+    platform = mesh.devices.flat[0].platform
+    if platform == "tpu":
+        return "splash"
+    fits_cudnn = dtype == "bfloat16" and arch.head_size % 8 == 0 and arch.head_size <= 128
+    return "cudnn" if platform == "gpu" and fits_cudnn else "xla"
+
+
+def row_shape(kernel: Kernel, tokens: int, longest_possible: int, longest_present: int) -> RowShape:
+    """A row grows to hold the longest episode that the run can produce."""
+    tokens = max(tokens, longest_possible)
+    if kernel == "splash":
+        return RowShape(kernel, tokens, tokens, longest_possible, _round_up(2 * tokens, SPLASH_BLOCK))
+    if kernel == "cudnn":
+        # Every episode is padded to `longest`, so it follows the step's real lengths, in powers of two.
+        longest = min(max(128, 1 << (longest_present - 1).bit_length()), _round_up(longest_possible, 8))
+        episodes = math.ceil(4 * tokens / longest)
+        return RowShape(kernel, tokens, episodes, longest, episodes * longest)
+    return RowShape(kernel, tokens, tokens, longest_possible, tokens * longest_possible)
+
+
+def packed_attention(spans: Spans, shape: RowShape, mesh: Mesh) -> Attend:
+    """Whatever depends on `spans` alone is computed here, once for all layers."""
+    owner, in_prompt, in_answer = jax.vmap(partial(_locate, shape.tokens))(spans)
+    if shape.kernel == "xla":
+        visible = jax.vmap(_dense_mask)(spans, owner, in_prompt, in_answer)
+        return lambda q, k, v, cache: (masked_attention(q, k, v, visible), cache)
+
+    lengths = spans.prompt_length + spans.answer_length
+    if shape.kernel == "splash":
+        starts = jnp.cumsum(lengths, axis=1) - lengths
+        kernel = partial(_splash, shape, mesh.devices.flat[0].platform != "tpu")
+    else:
+        starts = jnp.broadcast_to(jnp.arange(shape.episodes) * shape.longest, lengths.shape)
+        kernel = partial(_cudnn, shape)
+    source, episode, back = jax.vmap(partial(_spread, shape.spread))(spans, starts, owner, in_prompt, in_answer)
+
+    rows, by_head = PartitionSpec("fsdp"), PartitionSpec("fsdp", None, "tensor")
+
+    @partial(jax.shard_map, mesh=mesh, in_specs=(by_head, rows), out_specs=by_head, check_vma=False)
+    def on_each_device(qkv: tuple[Heads, Heads, Heads], indices: tuple[jax.Array, ...]) -> Heads:
+        source, episode, back, lengths = indices
+        q, k, v = (_take(x, source) for x in qkv)
+        return _take(kernel(q, k, v, episode, lengths), back)
+
+    return lambda q, k, v, cache: (on_each_device((q, k, v), (source, episode, back, lengths)), cache)
+
+
+def masked_attention(
+    q: Heads, k: Heads, v: Heads, visible: Bool[Array, "rows queries keys"], kv_axes: str = "rskh"
+) -> Heads:
+    """Plain attention. `kv_axes` orders the rows, keys (s), KV heads and head size of `k` and `v`."""
+    rows, queries, _, head_size = q.shape
+    grouped = q.reshape(rows, queries, k.shape[kv_axes.index("k")], -1, head_size)
+    scores = einsum(f"rtkgh,{kv_axes}->rkgts", grouped, k, jnp.float32) * head_size**-0.5
+    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min))
+    return einsum(f"rkgts,{kv_axes}->rtkgh", weights.astype(v.dtype), v).reshape(q.shape)
+
+
+def _locate(tokens: int, spans: Spans) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each token of a row: the first episode that holds it, and whether it is in its prompt or answer."""
+    at = jnp.arange(tokens)
+    ends = jnp.where(spans.prompt_length > 0, spans.answer_start + spans.answer_length, tokens)
+    owner = jnp.minimum(jnp.searchsorted(ends, at, side="right"), len(ends) - 1)
+    own = Spans(*(column[owner] for column in spans))
+    return owner, _within(at, own.prompt_start, own.prompt_length), _within(at, own.answer_start, own.answer_length)
+
+
+def _dense_mask(spans: Spans, owner: jax.Array, in_prompt: jax.Array, in_answer: jax.Array) -> jax.Array:
+    at = jnp.arange(len(owner))
+    own = Spans(*(column[owner, None] for column in spans))
+    same_episode = _within(at, own.prompt_start, own.prompt_length) | _within(at, own.answer_start, own.answer_length)
+    return same_episode & (at <= at[:, None]) & (in_prompt | in_answer)[:, None]
+
+
+def _spread(
+    size: int, spans: Spans, starts: jax.Array, owner: jax.Array, in_prompt: jax.Array, in_answer: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """With episode e laid out from `starts[e]`: each place's token and episode, and each token's place.
+
+    Padding points past the end, where `_take` reads zeros and drops the gradient.
+    """
+    tokens, place = len(owner), jnp.arange(size)
+    episode = jnp.searchsorted(starts, place, side="right") - 1
+    own, offset = Spans(*(column[episode] for column in spans)), place - starts[episode]
+    used = offset < own.prompt_length + own.answer_length
+    source = offset + jnp.where(offset < own.prompt_length, own.prompt_start, own.answer_start - own.prompt_length)
+
+    own = Spans(*(column[owner] for column in spans))
+    position = jnp.arange(tokens) - jnp.where(in_prompt, own.prompt_start, own.answer_start - own.prompt_length)
+    back = jnp.where(in_prompt | in_answer, starts[owner] + position, size)
+    return jnp.where(used, source, tokens), jnp.where(used, episode, -1), back
+
+
+def _splash(shape: RowShape, interpret: bool, q: Heads, k: Heads, v: Heads, episode: Any, lengths: Any) -> Heads:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    # Segment ids skip no work. A band as wide as the longest episode does, and hides nothing more.
+    band = splash.LocalMask((shape.spread, shape.spread), window_size=(shape.longest, 0), offset=0)
+    names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+    blocks: dict[str, Any] = {f"block_{name}": SPLASH_BLOCK for name in names}
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([band] * q.shape[2]), block_sizes=splash.BlockSizes(**blocks), interpret=interpret
+    )
+    scaled = (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(q.dtype)
+    by_head = (x.swapaxes(1, 2) for x in (scaled, k, v))
+    return jax.vmap(kernel)(*by_head, splash.SegmentIds(episode, episode)).swapaxes(1, 2)
+
+
+def _cudnn(shape: RowShape, q: Heads, k: Heads, v: Heads, episode: Any, lengths: Any) -> Heads:
+    # An unused slot attends to one token of zeros, so that no sequence is empty.
+    lengths = jnp.maximum(lengths.reshape(-1), 1)
+    by_episode = (x.reshape(-1, shape.longest, *x.shape[2:]) for x in (q, k, v))
+    out = jax.nn.dot_product_attention(
+        *by_episode, is_causal=True, query_seq_lengths=lengths, key_value_seq_lengths=lengths, implementation="cudnn"
+    )
+    return out.reshape(q.shape)
+
+
+def _take(x: Heads, index: Int[Array, "rows places"]) -> Heads:
+    return jax.vmap(lambda row, at: row.at[at].get(mode="fill", fill_value=0))(x, index)
+
+
+def _within(at: jax.Array, start: jax.Array, length: jax.Array) -> jax.Array:
+    return (at >= start) & (at < start + length)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple

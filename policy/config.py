@@ -1,0 +1,21 @@
+"""The base of every group of settings, and the `model` group."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+type Auto = Literal["auto"]
+type Dtype = Literal["float32", "bfloat16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+class ModelConfig(Section):
+    name: str = Field(min_length=1)
+    """A Hugging Face hub id, or a folder in that format."""
+    dtype: Auto | Dtype = "auto"
+    """For compute, sampling and the export. `auto` is bfloat16 on accelerators, float32 on a CPU."""

@@ -1,0 +1,65 @@
+"""The records that travel between samplers, scorers and the learner."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+type Tokens = tuple[int, ...]
+type Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One row of a data set."""
+
+    tokens: Tokens
+    text: str
+    """What `tokens` spell, chat template included."""
+    content: str | list[dict[str, Any]]
+    """The string or message list as the row has it."""
+    gold: str | None = None
+    """The final answer, taken out of the row's answer column."""
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One sampled answer. All of its tokens are trained on, the end-of-sequence token included."""
+
+    tokens: Tokens
+    logprobs: tuple[float, ...]
+    """The sampler's, at the sampling temperature."""
+    version: int
+    """The version that it began on."""
+    finish: Finish
+    text: str = ""
+    reward: float | None = None
+    """The weighted sum of `rewards`; None until it is scored, and if it could not be."""
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
+    """What reward functions passed to `log_extra`."""
+
+    def __post_init__(self) -> None:
+        if len(self.tokens) != len(self.logprobs):
+            raise ValueError(f"An episode has {len(self.tokens)} tokens but {len(self.logprobs)} logprobs.")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A call of a reward function that gave no result."""
+
+    function: str
+    kind: Literal["timeout", "error"]
+    summary: str
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one prompt."""
+
+    ticket: int
+    prompt: Prompt
+    episodes: tuple[Episode, ...]
+    failures: tuple[Failure, ...] = ()
+    logged: tuple[tuple[str, float], ...] = ()
+    """What reward functions passed to `log_metric`."""

@@ -1,0 +1,5 @@
+"""The one exception that is meant for users."""
+
+
+class PacelineError(Exception):
+    """A fault that the user can act on. The command line prints the message and no traceback."""

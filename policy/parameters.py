@@ -1,0 +1,79 @@
+"""Every parameter, declared once. Shapes, sharding and Hugging Face names all come from this table.
+
+A tensor keeps Hugging Face's layout, (out, in). The learner stacks each per-layer parameter along a
+new first axis; files, snapshots and engines hold one tensor for each layer.
+"""
+
+from dataclasses import dataclass
+
+from policy.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Parameter:
+    key: str
+    template: str
+    """The Hugging Face name, with {} for the layer's number."""
+    axes: tuple[str, ...]
+    shape: tuple[int, ...]
+    layers: int | None
+    """How many layers have one; None for a parameter outside the layers."""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.template.format(layer) for layer in range(self.layers or 1)]
+
+    @property
+    def stacked_axes(self) -> tuple[str, ...]:
+        return ("layer", *self.axes) if self.layers else self.axes
+
+    @property
+    def stacked_shape(self) -> tuple[int, ...]:
+        return (self.layers, *self.shape) if self.layers else self.shape
+
+
+def parameters(arch: Architecture) -> list[Parameter]:
+    layer = "model.layers.{}."
+    table = [
+        ("embedding", "model.embed_tokens.weight", "vocab hidden", True),
+        ("attention_norm", layer + "input_layernorm.weight", "scale", True),
+        ("q", layer + "self_attn.q_proj.weight", "heads hidden", True),
+        ("k", layer + "self_attn.k_proj.weight", "kv_heads hidden", True),
+        ("v", layer + "self_attn.v_proj.weight", "kv_heads hidden", True),
+        ("q_bias", layer + "self_attn.q_proj.bias", "heads", arch.qkv_bias),
+        ("k_bias", layer + "self_attn.k_proj.bias", "kv_heads", arch.qkv_bias),
+        ("v_bias", layer + "self_attn.v_proj.bias", "kv_heads", arch.qkv_bias),
+        ("q_norm", layer + "self_attn.q_norm.weight", "head_scale", arch.qk_norm),
+        ("k_norm", layer + "self_attn.k_norm.weight", "head_scale", arch.qk_norm),
+        ("o", layer + "self_attn.o_proj.weight", "hidden heads", True),
+        ("mlp_norm", layer + "post_attention_layernorm.weight", "scale", True),
+        ("gate", layer + "mlp.gate_proj.weight", "mlp hidden", True),
+        ("up", layer + "mlp.up_proj.weight", "mlp hidden", True),
+        ("down", layer + "mlp.down_proj.weight", "hidden mlp", True),
+        ("final_norm", "model.norm.weight", "scale", True),
+        ("head", "lm_head.weight", "vocab hidden", not arch.tied),
+    ]
+    sizes = {
+        "vocab": arch.vocab,
+        "hidden": arch.hidden,
+        "heads": arch.heads * arch.head_size,
+        "kv_heads": arch.kv_heads * arch.head_size,
+        "mlp": arch.mlp,
+        "scale": arch.hidden,
+        "head_scale": arch.head_size,
+    }
+    return [
+        Parameter(
+            key,
+            template,
+            axes=tuple(axes.split()),
+            shape=tuple(sizes[axis] for axis in axes.split()),
+            layers=arch.layers if template.startswith(layer) else None,
+        )
+        for key, template, axes, present in table
+        if present
+    ]
+
+
+def by_tensor_name(arch: Architecture) -> dict[str, Parameter]:
+    return {name: parameter for parameter in parameters(arch) for name in parameter.names}

@@ -1,0 +1,44 @@
+"""The device mesh, and how each logical axis lies on it."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from policy.architecture import Architecture
+from policy.parameters import parameters
+
+# Logical axes that are not listed are replicated.
+MESH_AXIS = {
+    "rows": "fsdp",
+    "hidden": "fsdp",
+    "vocab": "tensor",
+    "heads": "tensor",
+    "kv_heads": "tensor",
+    "mlp": "tensor",
+}
+
+
+def make_mesh(devices: Sequence[jax.Device], tensor_parallel: int) -> Mesh:
+    """Neighbouring devices share the tensor axis, whose collectives are the most frequent."""
+    return Mesh(np.array(devices).reshape(-1, tensor_parallel), ("fsdp", "tensor"))
+
+
+def sharding(mesh: Mesh, axes: Sequence[str | None] = (), shape: Sequence[int] = ()) -> NamedSharding:
+    """An axis whose size does not divide among its devices is replicated."""
+    wanted = [MESH_AXIS.get(axis or "") for axis in axes]
+    spec = [name if name and size % mesh.shape[name] == 0 else None for name, size in zip(wanted, shape, strict=True)]
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def constrain(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
+    return jax.lax.with_sharding_constraint(x, sharding(mesh, axes, x.shape))
+
+
+def stacked_shardings(arch: Architecture, mesh: Mesh) -> dict[str, NamedSharding]:
+    return {p.key: sharding(mesh, p.stacked_axes, p.stacked_shape) for p in parameters(arch)}
+
+
+def tensor_shardings(arch: Architecture, mesh: Mesh) -> dict[str, NamedSharding]:
+    return {name: sharding(mesh, p.axes, p.shape) for p in parameters(arch) for name in p.names}

@@ -1,0 +1,141 @@
+"""One version's weights on their way from the learner to a sampler.
+
+A snapshot holds tensors under Hugging Face's names, in the sampling dtype. Within one process it stays
+on the devices. Between processes it is cut into chunks, which a manifest lists; the reader assembles
+whatever slices its own mesh needs, so neither side knows the other's mesh.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import msgpack
+import numpy as np
+from jax.sharding import Sharding
+
+from policy.errors import PacelineError
+
+CHUNK_BYTES = 128 << 20
+
+type Chunk = list[np.ndarray]
+"""Pieces of tensors, as unsigned integers: Ray copies bfloat16 arrays where it could share them."""
+
+
+class Snapshot(Protocol):
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def checksums(self) -> Mapping[str, int]: ...
+
+    def tensor(self, name: str, sharding: Sharding) -> jax.Array: ...
+
+
+def checksum(x: jax.Array, keep_first_axis: bool = False) -> jax.Array:
+    """The wrapping sum of the bit patterns, which sharding, transposes and zero padding do not change."""
+    bits = jax.lax.bitcast_convert_type(x, _unsigned(x.dtype)).astype(jnp.uint32)
+    return bits.sum(axis=range(keep_first_axis, x.ndim), dtype=jnp.uint32)
+
+
+# One small program for each distinct shape compiles faster than one for the whole model.
+_checksum = jax.jit(checksum)
+
+
+def checksums(tensors: Mapping[str, jax.Array]) -> dict[str, int]:
+    # One at a time: on the CPU backend, many collectives in flight at once can deadlock.
+    return {name: int(_checksum(tensor)) for name, tensor in tensors.items()}
+
+
+def verify(snapshot: Snapshot, executed: Mapping[str, int]) -> None:
+    """`executed` are the checksums of the arrays that an engine really runs."""
+    expected = snapshot.checksums
+    if wrong := sorted(name for name in expected.keys() | executed.keys() if expected.get(name) != executed.get(name)):
+        state = "missing" if wrong[0] not in executed else "unknown" if wrong[0] not in expected else "stale or altered"
+        raise PacelineError(
+            f"The weight swap to version {snapshot.version} failed: the checksums of {len(wrong)} of the "
+            f"{len(expected)} tensors in the sampler's engine differ from the learner's ({wrong[0]} is {state}). "
+            "Nothing was sampled from them. Check that the engine's packages are those in constraints.txt."
+        )
+
+
+@dataclass(frozen=True)
+class DeviceSnapshot:
+    """Owns its arrays: they outlive the update that donates the master weights."""
+
+    version: int
+    tensors: dict[str, jax.Array]
+    checksums: dict[str, int]
+
+    def tensor(self, name: str, sharding: Sharding) -> jax.Array:
+        return jax.device_put(self.tensors[name], sharding)
+
+
+class ChunkWriter:
+    """Cuts this process's shards of a snapshot into chunks of at most `limit` bytes, made on demand."""
+
+    def __init__(self, snapshot: DeviceSnapshot, limit: int = CHUNK_BYTES) -> None:
+        self._chunks: list[list[tuple[jax.Array, int, int]]] = [[]]
+        size, listed = 0, {}
+        for name, tensor in snapshot.tensors.items():
+            pieces = []
+            for shard in (shard for shard in tensor.addressable_shards if shard.replica_id == 0):
+                data, corner = shard.data, [axis.start or 0 for axis in shard.index]
+                row_bytes = data.nbytes // len(data)
+                most = max(1, limit // row_bytes)
+                for first in range(0, len(data), most):
+                    rows = min(most, len(data) - first)
+                    if size and size + rows * row_bytes > limit:
+                        self._chunks.append([])
+                        size = 0
+                    place = {"chunk": len(self._chunks) - 1, "slot": len(self._chunks[-1])}
+                    pieces.append(place | {"start": [corner[0] + first, *corner[1:]], "shape": [rows, *data.shape[1:]]})
+                    self._chunks[-1].append((data, first, rows))
+                    size += rows * row_bytes
+            about = {"shape": tensor.shape, "dtype": str(tensor.dtype), "checksum": snapshot.checksums[name]}
+            listed[name] = about | {"pieces": pieces}
+        self.manifest: bytes = msgpack.packb({"version": snapshot.version, "tensors": listed})
+
+    def __len__(self) -> int:
+        return len(self._chunks)
+
+    def chunk(self, index: int) -> Chunk:
+        pieces = [
+            data if rows == len(data) else data[first : first + rows] for data, first, rows in self._chunks[index]
+        ]
+        return [piece.view(_unsigned(piece.dtype)) for piece in jax.device_get(pieces)]
+
+
+class ChunkedSnapshot:
+    def __init__(self, manifest: bytes, chunks: Sequence[Chunk]) -> None:
+        content = msgpack.unpackb(manifest)
+        self._tensors, self._chunks = content["tensors"], chunks
+        self.version: int = content["version"]
+        self.checksums: dict[str, int] = {name: entry["checksum"] for name, entry in self._tensors.items()}
+
+    def tensor(self, name: str, sharding: Sharding) -> jax.Array:
+        entry = self._tensors[name]
+        return jax.make_array_from_callback(tuple(entry["shape"]), sharding, partial(self._assemble, entry))
+
+    def _assemble(self, entry: dict[str, Any], index: Any) -> np.ndarray:
+        low, high, _ = np.array([axis.indices(size) for axis, size in zip(index, entry["shape"], strict=True)]).T
+        dtype = jnp.dtype(entry["dtype"])
+        # Always a copy: on a CPU the device array may alias it, and must not pin the object store.
+        out, filled = np.empty(high - low, _unsigned(dtype)), 0
+        for piece in entry["pieces"]:
+            start = np.array(piece["start"])
+            first, last = np.maximum(low, start), np.minimum(high, start + piece["shape"])
+            if (first < last).all():
+                source = self._chunks[piece["chunk"]][piece["slot"]]
+                out[tuple(map(slice, first - low, last - low))] = source[tuple(map(slice, first - start, last - start))]
+                filled += math.prod(last - first)
+        if filled != out.size:
+            raise ValueError(f"The manifest covers {filled} of the {out.size} elements of a slice.")
+        return out.view(dtype)
+
+
+def _unsigned(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"uint{8 * dtype.itemsize}")

@@ -1,0 +1,159 @@
+"""Finds the starting model, on the hub or in a folder, and checks it without loading any weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from policy.architecture import Architecture, read_architecture
+from policy.errors import PacelineError
+from policy.parameters import by_tensor_name
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# All but the weights. The export carries these files over as they are.
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+]
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Enough for any host to get the same files."""
+
+    name: str
+    revision: str | None
+    """The hub's commit, or None if `name` is a folder."""
+    architecture: Architecture
+
+    def folder(self, *, weights: bool) -> Path:
+        if self.revision is None:
+            return Path(self.name)
+        return _download(self.name, self.revision, SMALL_FILES + ["model*.safetensors", INDEX_FILE] * weights)
+
+
+def find_model(name: str) -> ModelSource:
+    folder = Path(name).expanduser()
+    if folder.is_file():
+        raise PacelineError(f"model.name={name} is a file. Name the folder that holds config.json and the weights.")
+    if folder.is_dir():
+        architecture = read_architecture(read_json(folder / "config.json", name), name)
+        locate_tensors(folder, architecture, name)
+        return ModelSource(str(folder), None, architecture)
+    folder = _download(name, None, SMALL_FILES)
+    return ModelSource(name, folder.name, read_architecture(read_json(folder / "config.json", name), name))
+
+
+def locate_tensors(folder: Path, arch: Architecture, name: str) -> dict[str, Path]:
+    """Each tensor's file. Reads the files' headers only."""
+    if (folder / SINGLE_FILE).exists():
+        files = {SINGLE_FILE}
+    elif (folder / INDEX_FILE).exists():
+        files = set(read_json(folder / INDEX_FILE, name)["weight_map"].values())
+    else:
+        raise PacelineError(f"model.name={name} has no {SINGLE_FILE}. Save the model's weights as safetensors.")
+    found = {}
+    for file in sorted(files):
+        try:
+            with safe_open(folder / file, "numpy") as tensors:
+                names = tensors.keys()
+                found |= {n: (folder / file, tuple(tensors.get_slice(n).get_shape())) for n in names}
+        except (OSError, SafetensorError) as error:
+            raise PacelineError(f"model.name={name}: cannot read {file} ({error}). Copy it again.") from None
+    wanted = by_tensor_name(arch)
+    for tensor, parameter in wanted.items():
+        if tensor not in found or found[tensor][1] != parameter.shape:
+            held = f"has shape {found[tensor][1]}" if tensor in found else "is missing"
+            raise PacelineError(
+                f"model.name={name}: config.json calls for {tensor} of shape {parameter.shape}, which {held}. "
+                "Use the config.json that came with the weights."
+            )
+    # A tied head may be stored again, and old files store RoPE's frequencies.
+    if unused := sorted(n for n in found.keys() - wanted.keys() - {"lm_head.weight"} if "rotary_emb" not in n):
+        raise PacelineError(
+            f"model.name={name} holds {unused[0]}, which its config.json does not call for. "
+            "Use the config.json that came with the weights."
+        )
+    return {tensor: found[tensor][0] for tensor in wanted}
+
+
+def load_tokenizer(model: ModelSource) -> "PreTrainedTokenizerBase":
+    from transformers import AutoTokenizer
+
+    folder = model.folder(weights=False)
+    # Without its files, transformers builds an empty tokenizer and says nothing.
+    if not any((folder / file).exists() for file in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise PacelineError(f"model.name={model.name} has no tokenizer.json. Save the tokenizer beside the weights.")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise PacelineError(f"model.name={model.name}: cannot load its tokenizer: {error}") from None
+
+
+def stop_tokens(model: ModelSource, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, ...]:
+    """Every id that ends an answer. Nothing else is taken from generation_config.json."""
+    folder = model.folder(weights=False)
+    listed = [tokenizer.eos_token_id]
+    for file in (folder / "generation_config.json", folder / "config.json"):
+        if file.exists() and (ids := read_json(file, model.name).get("eos_token_id")) is not None:
+            listed += ids if isinstance(ids, list) else [ids]
+            break
+    return tuple(sorted({token for token in listed if token is not None}))
+
+
+def read_json(file: Path, name: str) -> dict[str, Any]:
+    try:
+        return json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise PacelineError(f"model.name={name} has no {file.name}. Name a Hugging Face model's folder.") from None
+    except ValueError as error:
+        raise PacelineError(f"model.name={name}: {file.name} is not valid JSON ({error}). Correct it.") from None
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    # Its bars show even when all is in the cache, and would litter a job's log.
+    disable_progress_bars()
+    with _explain_hub_errors(name):
+        return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns)))
+
+
+@contextmanager
+def _explain_hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise PacelineError(
+            f"model.name={name} is gated. Accept its licence at https://huggingface.co/{name}, "
+            "and set HF_TOKEN to a token of that account."
+        ) from None
+    except errors.HFValidationError:
+        raise PacelineError(f"model.name={name} is neither a folder nor a hub id. Check the path.") from None
+    except errors.RepositoryNotFoundError:
+        raise PacelineError(
+            f"model.name={name} is neither a folder nor a model on the hub. "
+            "Check the spelling; for a private model, set HF_TOKEN."
+        ) from None
+    except OSError as error:
+        raise PacelineError(
+            f"model.name={name} is not a folder, and could not be downloaded: {str(error).splitlines()[0]} "
+            "Check the name, the network and HF_TOKEN."
+        ) from None

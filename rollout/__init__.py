@@ -1,0 +1,1 @@
+"""Sampling and scoring: from the rows of a data set to scored groups."""

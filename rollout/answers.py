@@ -1,0 +1,98 @@
+"""Finds the final answer in a completion or in a worked solution."""
+
+import re
+from fractions import Fraction
+from typing import Any
+
+# Digits with thousands separators, in text or in LaTeX: 12,500 or 48{,}000 or 27,\!300.
+DECIMAL = r"(?:\d{1,3}(?:(?:,\\!|\{,\}|\\,|,)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+NUMBER = re.compile(
+    rf"""
+    (?P<sign>(?<![\w)}}])[-−](?:\\?[$€£])?)?
+    (?:(?:(?P<whole>\d+)(?:[ ]?(?=\\)|[ ]))?
+       (?:\\[dt]?frac\{{(?P<top>-?\d+)\}}\{{(?P<bottom>\d+)\}}|(?P<over>\d+)/(?P<under>\d+)(?!\d|[.,]\d))
+     | (?P<decimal>{DECIMAL})(?P<exponent>[eE][-+]?\d{{1,3}}(?!\d))?)
+    """,
+    re.VERBOSE | re.ASCII,
+)
+MAX_ANSWER_CHARACTERS = 1000
+
+# "#### Step 2" and "#### 1. Add them" are Markdown headings.
+HEADING = re.compile(r"[*_\s]*(?:[^\W\d_]{2}|\d+[.)][*\s]+[^\W\d_]|$)")
+PROSE = re.compile(r"(?<![\\{\w])[^\W\d_]{2,}[.,:]?\s+[^\W\d_]{2,}[.,:]?\s+[^\W\d_]{2,}")
+
+
+def final_answers(text: str) -> list[str]:
+    """The marked answers that count, else the last number. Several that differ are a hedge, and all must be right."""
+    *_, text = text.split("</think>")
+    if "<think>" in text:
+        return []
+    if marked := marked_answers(text):
+        return marked
+    return [match[0] for match in NUMBER.finditer(text)][-1:]
+
+
+def marked_answers(text: str) -> list[str]:
+    """Those of the first kind that is present: <answer> tags, then \\boxed{}, then ####."""
+    tagged = [part.partition("</answer>")[0] for part in text.split("<answer>")[1:] if "</answer>" in part]
+    if tagged:
+        return [answer for tag in tagged for answer in _boxes(tag) or [tag.strip()]]
+    lines = re.findall(r"(?<!#)####(?!#)[: \t]*\n?(.*)", text)
+    return _boxes(text) or [re.split(r"\.\s", line)[0].strip() for line in lines if not HEADING.match(line)]
+
+
+def gold_answer(value: Any) -> str | None:
+    """What a row's answer column gives as the final answer. None if it is missing or cannot be told."""
+    if value is None or isinstance(value, list | dict) or value != value:
+        return None
+    if isinstance(value, float):
+        value = int(value) if value.is_integer() else value
+    text = str(value).strip()
+    # A worked solution may box its steps, and ends with its result.
+    *_, answer = marked_answers(text) or [text]
+    is_prose = PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", answer)) and rational(answer) is None
+    return None if not answer or is_prose or len(answer) > MAX_ANSWER_CHARACTERS else answer
+
+
+def rational(answer: str) -> Fraction | None:
+    """The exact value of an answer that is one number, among nothing but units, currency and decoration."""
+    plain = re.sub(r"\\(?:text|textbf|mathbf|mbox)\{([^{}]*)\}", r" \1 ", answer)
+    plain = re.sub(r"\^\{?\\circ\}?|\\?%|\\[()\[\]]|\*\*|\\[ ;]|[°`]", " ", plain)
+    matches = list(NUMBER.finditer(plain))
+    if len(matches) != 1 or not _only_words(f"{plain[: matches[0].start()]} {plain[matches[0].end() :]}"):
+        return None
+    found = matches[0]
+    if found["decimal"]:
+        value = Fraction(re.sub(r"[^\d.]", "", found["decimal"]) + (found["exponent"] or ""))
+    elif denominator := int(found["bottom"] or found["under"]):
+        value = int(found["whole"] or 0) + Fraction(int(found["top"] or found["over"]), denominator)
+    else:
+        return None
+    return -value if found["sign"] else value
+
+
+# Words that change a number's value, or hedge it.
+OPERATIVE = frozenset(
+    "or not no minus negative plus times half twice than least most over under pi sqrt root log ln sin cos tan "
+    "squared cubed dozen hundred thousand million billion trillion".split()
+)
+
+
+def _only_words(rest: str) -> bool:
+    words = re.sub(r"\\?[$€£]|[.,:;'\"]|(?<=[a-z])/(?=[a-z])", " ", rest).lower().split()
+    return all(word.isalpha() and len(word) > 1 and word not in OPERATIVE for word in words)
+
+
+def _boxes(text: str) -> list[str]:
+    """The contents of each \\boxed{} that is closed, in one pass. Of nested boxes, the innermost."""
+    boxes: list[str] = []
+    opened: list[tuple[int, int] | None] = []
+    for brace in re.finditer(r"\\(?:boxed|fbox)\s*\{|\\[{}\\]|[{}]", text):
+        if brace[0] == "}":
+            if opened and (box := opened.pop()) and box[1] == len(boxes):
+                boxes.append(text[box[0] : brace.start()].strip())
+        elif brace[0] == "{":
+            opened.append(None)
+        elif len(brace[0]) > 2:
+            opened.append((brace.end(), len(boxes)))
+    return boxes

@@ -1,0 +1,61 @@
+"""What a sampler needs from an inference engine. Tokens go in and come out as ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import jax
+
+from policy.episodes import Finish, Tokens
+from policy.snapshot import Snapshot
+from rollout.setup import SamplerSetup, Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    """One answer. A group's requests are added one after another, and share their prompt's prefill."""
+
+    id: int
+    prompt: Tokens
+    sampling: Sampling
+    seed: tuple[int, ...]
+    """vLLM on TPU refuses a seed for a request, and draws from the engine's instead."""
+    sampled: Tokens = ()
+    """The answer so far, to go on from. It counts towards `max_new_tokens`."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """The tokens drawn since the request was added."""
+
+    id: int
+    tokens: Tokens
+    logprobs: tuple[float, ...]
+    finish: Finish | None
+    """None if it was aborted."""
+
+
+class Engine(Protocol):
+    def add(self, request: Request) -> None: ...
+
+    def step(self) -> list[Output]:
+        """Does a short piece of work, and returns the requests that it finished."""
+
+    def abort(self) -> list[Output]:
+        """Ends every unfinished request, and returns what each has so far."""
+
+    def load_weights(self, snapshot: Snapshot) -> None:
+        """Only while no request is unfinished. Nothing computed with the old weights is used again."""
+
+    def checksums(self) -> dict[str, int]:
+        """Of the arrays that the next step would execute, by Hugging Face name."""
+
+
+def make_engine(setup: SamplerSetup, devices: Sequence[jax.Device]) -> Engine:
+    if setup.engine == "vllm":
+        from rollout.vllm_engine import VllmEngine
+
+        return VllmEngine(setup, devices)
+    from rollout.jax_engine import JaxEngine
+
+    return JaxEngine(setup, devices)

@@ -1,0 +1,51 @@
+"""What the driver tells samplers and scorers. Free of JAX, which the driver does not need."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from policy.config import Dtype
+from policy.episodes import Prompt
+from policy.source import ModelSource
+from rollout.config import RewardsConfig
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float
+    """0 is greedy; the logprobs are then those of temperature 1."""
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that a sampler needs to make one ticket's group."""
+
+    ticket: int
+    prompt: Prompt
+    group_size: int
+    sampling: Sampling
+    seed: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SamplerSetup:
+    engine: Literal["jax", "vllm"]
+    model: ModelSource
+    dtype: Dtype
+    stop_tokens: tuple[int, ...]
+    longest_prompt: int
+    max_new_tokens: int
+    concurrent_episodes: int
+    vllm_memory_fraction: float
+    seed: int
+    """For an engine that cannot seed each request. It differs between samplers and between attempts."""
+
+
+@dataclass(frozen=True)
+class ScorerSetup:
+    rewards: RewardsConfig
+    tokenizer: str
+    """The tokenizer as JSON, which loads without importing transformers."""
+    steps: int

@@ -1,0 +1,155 @@
+"""vLLM with tpu-inference, inside the sampler's process.
+
+tpu-inference has no call that takes weights (`update_weights` does nothing), so the swap writes into the
+runner's own state. That ties this file to the release pinned in pyproject.toml.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from policy.errors import PacelineError
+from policy.parameters import Parameter, by_tensor_name
+from policy.sharding import make_mesh, tensor_shardings
+from policy.snapshot import Snapshot, checksums
+from rollout.engine import Output, Request
+from rollout.setup import SamplerSetup
+
+# tpu-inference's Qwen models keep Hugging Face's names. Its Llama does not.
+LLAMA_NAMES = {"model.embed.embedding": "model.embed_tokens.weight", "model.lm_head": "lm_head.weight"}
+LLAMA_SUFFIXES = {"kernel": "weight", "scale": "weight"}
+
+
+class VllmEngine:
+    def __init__(self, setup: SamplerSetup, devices: Sequence[jax.Device]) -> None:
+        # The swap needs the runner in this process.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        from vllm import LLM
+
+        self._arch, self._stop_tokens = setup.model.architecture, setup.stop_tokens
+        self._parameters = by_tensor_name(self._arch)
+        self._latest: dict[str, Any] = {}
+        """The newest result of each unfinished request; None before its first token."""
+        length = setup.longest_prompt + setup.max_new_tokens
+        self._llm = LLM(
+            str(setup.model.folder(weights=True)),
+            dtype=setup.dtype,
+            seed=setup.seed,
+            skip_tokenizer_init=True,
+            # Keeps the model's own top-k, top-p and penalties out.
+            generation_config="vllm",
+            # The default leaves the temperature out.
+            logprobs_mode="processed_logprobs",
+            enable_prefix_caching=True,
+            max_model_len=length,
+            max_num_seqs=setup.concurrent_episodes,
+            max_num_batched_tokens=max(setup.concurrent_episodes, min(2048, setup.concurrent_episodes * length)),
+            gpu_memory_utilization=setup.vllm_memory_fraction,
+            tensor_parallel_size=len(devices),
+            additional_config={"sharding": {"sharding_strategy": {"device_indexes": [d.id for d in devices]}}},
+        )
+        self._engine = self._llm.llm_engine
+        # Its exit hook takes the model for a PyTorch module, and raises.
+        self._engine._finalizer.detach()
+        self._runner = self._engine.model_executor.driver_worker.model_runner
+        self._shardings = tensor_shardings(self._arch, make_mesh(list(self._runner.mesh.devices.flat), len(devices)))
+
+    def add(self, request: Request) -> None:
+        from vllm import SamplingParams
+
+        sampling = request.sampling
+        parameters = SamplingParams(
+            max_tokens=sampling.max_new_tokens - len(request.sampled),
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            # Our list alone ends an answer, as on the embedded engine.
+            stop_token_ids=list(self._stop_tokens),
+            ignore_eos=True,
+            # 0 should give the chosen token's logprob, but gives none.
+            logprobs=1,
+            detokenize=False,
+        )
+        self._engine.add_request(str(request.id), {"prompt_token_ids": [*request.prompt, *request.sampled]}, parameters)
+        self._latest[str(request.id)] = None
+
+    def step(self) -> list[Output]:
+        finished = []
+        for result in self._engine.step():
+            self._latest[result.request_id] = result.outputs[0]
+            if result.finished:
+                finished.append(self._take(result.request_id))
+        return finished
+
+    def abort(self) -> list[Output]:
+        self._engine.abort_request(list(self._latest))
+        return [self._take(request_id) for request_id in list(self._latest)]
+
+    def load_weights(self, snapshot: Snapshot) -> None:
+        # The scheduler runs a step ahead of the device. That step must end before its blocks are free.
+        core = self._engine.engine_core.engine_core
+        while core.batch_queue or core.scheduler.has_requests():
+            self._engine.step()
+        if not self._llm.reset_prefix_cache():
+            raise PacelineError(
+                f"The weight swap to version {snapshot.version} failed: vLLM would not drop its prefix cache, and "
+                "would have gone on with keys and values of the old weights."
+            )
+        # Tensors are replaced one by one, so there is no need to free the KV cache to make room.
+        self._llm.collective_rpc("start_weight_update", kwargs={"free_kv_cache": False})
+        self._runner.state_leaves = ()
+        for name, variable in self._variables().items():
+            old, parameter = variable.get_value(), self._parameters[name]
+            new = snapshot.tensor(name, self._shardings[name])
+            new = _to_engine_layout(new, parameter, self._arch.head_size, old.shape)
+            variable.set_value(jax.device_put(new, old.sharding).block_until_ready())
+        # The runner executes a cached copy of the leaves; without this it keeps the old weights.
+        self._llm.collective_rpc("refresh_model_state_leaves")
+        self._llm.collective_rpc("finish_weight_update")
+
+    def checksums(self) -> dict[str, int]:
+        executed = jax.tree.unflatten(jax.tree.structure(self._runner.state), self._runner.state_leaves)
+        tensors = {name: variable.get_value() for name, variable in self._variables(executed).items()}
+        for name, tensor in tensors.items():
+            if name in self._parameters and "kv_heads" in self._parameters[name].axes:
+                copies = tensor.shape[-2] // self._arch.kv_heads
+                tensors[name] = tensor[..., ::copies, :] if copies > 1 else tensor
+        return checksums(tensors)
+
+    def _variables(self, state: Any = None) -> dict[str, Any]:
+        found = {}
+        for path, variable in (self._runner.state if state is None else state).flat_state():
+            if path[0] != "rng":
+                name = ".".join(map(str, (*path[:-1], LLAMA_SUFFIXES.get(path[-1], path[-1]))))
+                found[LLAMA_NAMES.get(name, name)] = variable
+        return found
+
+    def _take(self, request_id: str) -> Output:
+        result = self._latest.pop(request_id)
+        if result is None:
+            return Output(int(request_id), (), (), None)
+        if result.finish_reason not in (None, "stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with '{result.finish_reason}'.")
+        tokens = tuple(result.token_ids)
+        logprobs = tuple(candidates[token].logprob for token, candidates in zip(tokens, result.logprobs, strict=True))
+        return Output(int(request_id), tokens, logprobs, result.finish_reason)
+
+
+@jax.jit(static_argnums=(1, 2, 3))
+def _to_engine_layout(tensor: jax.Array, parameter: Parameter, head_size: int, shape: tuple[int, ...]) -> jax.Array:
+    """From (out, in) to (in, out) with an axis for heads, whose size is padded and which may be repeated."""
+    if parameter.key == "embedding":
+        return tensor
+    tensor = tensor.T
+    for axis, name in enumerate(reversed(parameter.axes)):
+        if name in ("heads", "kv_heads"):
+            tensor = tensor.reshape(*tensor.shape[:axis], -1, head_size, *tensor.shape[axis + 1 :])
+            # With more devices than KV heads, each device holds a copy of its head.
+            tensor = jnp.repeat(tensor, shape[axis] // tensor.shape[axis], axis=axis)
+    return jnp.pad(tensor, [(0, wanted - held) for wanted, held in zip(shape, tensor.shape, strict=True)])
