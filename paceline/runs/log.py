@@ -1,0 +1,58 @@
+"""The driver's log: messages on the terminal, and those with all else in the run folder."""
+
+import logging
+import os
+import re
+import sys
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from etils import epath
+
+log = logging.getLogger("paceline")
+
+SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
+
+
+def redact(text: str) -> str:
+    """A reward's error may quote a secret from the environment, in a URL for one."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and SECRET_NAME.search(name):
+            text = text.replace(value, f"${name}")
+    return text
+
+
+class RunLog(logging.Handler):
+    """Prints INFO and above. Keeps DEBUG too, and writes the file whole: an object store cannot append."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._lines: list[str] = []
+        self._file: epath.Path | None = None
+
+    def __enter__(self) -> Self:
+        self._before = log.level, log.propagate
+        log.setLevel(logging.DEBUG)
+        log.propagate = False
+        log.addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        log.removeHandler(self)
+        log.setLevel(self._before[0])
+        log.propagate = self._before[1]
+        self.save()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(redact(self.format(record)) + "\n")
+        if record.levelno >= logging.INFO:
+            prefix = "warning: " if record.levelno >= logging.WARNING else ""
+            print(prefix + redact(record.getMessage()), file=sys.stdout, flush=True)
+
+    def write_to(self, file: "epath.Path") -> None:
+        self._file = file
+
+    def save(self) -> None:
+        if self._file:
+            self._file.write_bytes("".join(self._lines).encode(errors="replace"))

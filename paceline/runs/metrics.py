@@ -1,0 +1,76 @@
+"""Turns groups into the figures and records of the run folder."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+from policy.episodes import Group
+
+type Row = dict[str, float | None]
+
+
+def reward_metrics(groups: Sequence[Group]) -> Row:
+    episodes = [episode for group in groups for episode in group.episodes]
+    failures = [failure.kind for group in groups for failure in group.failures]
+    logged = defaultdict(list)
+    for name, value in (pair for group in groups for pair in group.logged):
+        logged[name].append(value)
+    return {
+        "reward/mean": _mean(episode.reward for episode in episodes),
+        "reward/unscored": sum(episode.reward is None for episode in episodes),
+        "reward/timeouts": failures.count("timeout"),
+        "reward/errors": failures.count("error"),
+        **{f"rewards/{name}": _mean(episode.rewards[name] for episode in episodes) for name in episodes[0].rewards},
+        **{f"logged/{name}": fmean(values) for name, values in logged.items()},
+        "tokens/generated": sum(len(episode.tokens) for episode in episodes),
+        "tokens/per_episode": fmean(len(episode.tokens) for episode in episodes),
+        "cut_off": fmean(episode.finish == "length" for episode in episodes),
+    }
+
+
+def step_metrics(step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Row:
+    return reward_metrics(groups) | {
+        "reward/zero_variance": fmean(not any(group) for group in advantages),
+        "lag/max": max(step - 1 - episode.version for group in groups for episode in group.episodes),
+    }
+
+
+def evaluation_metrics(groups: Sequence[Group], correctness: str | None) -> Row:
+    row = {f"eval/{name.removesuffix('/mean')}": value for name, value in reward_metrics(groups).items()}
+    if correctness:
+        # Of all answers: one that could not be scored is not known to be right.
+        row["eval/accuracy"] = fmean(e.rewards[correctness] == 1 for group in groups for e in group.episodes)
+    return row
+
+
+def finite(row: Row) -> Row:
+    """JSON has no NaN."""
+    return {name: value if value is not None and math.isfinite(value) else None for name, value in row.items()}
+
+
+def episode_records(groups: Sequence[Group], advantages: Sequence[Sequence[float]] | None) -> list[dict[str, Any]]:
+    return [
+        {
+            "ticket": group.ticket,
+            "version": episode.version,
+            "prompt": group.prompt.text,
+            "prompt_tokens": group.prompt.tokens,
+            "text": episode.text,
+            "tokens": episode.tokens,
+            "logprobs": episode.logprobs,
+            "finish": episode.finish,
+            "reward": episode.reward,
+            "rewards": episode.rewards,
+            "advantage": advantages[g][e] if advantages else None,
+            "extra": episode.extra,
+        }
+        for g, group in enumerate(groups)
+        for e, episode in enumerate(group.episodes)
+    ]
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None

@@ -1,0 +1,56 @@
+"""Shows how far the run is: a bar on a terminal, and one plain line for each step in a log."""
+
+import logging
+import sys
+from collections import deque
+from datetime import timedelta
+from statistics import median
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, SpinnerColumn, TextColumn
+from rich.progress import Progress as Bar
+
+from paceline.runs.metrics import Row
+
+log = logging.getLogger("paceline")
+
+
+class Progress:
+    def __init__(self, start: int, steps: int) -> None:
+        self._steps = steps
+        self._recent: deque[float] = deque(maxlen=10)
+        self._on_terminal = sys.stdout.isatty()
+        columns = SpinnerColumn(), BarColumn(30), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        self._bar = Bar(*columns, console=Console(), disable=not self._on_terminal, transient=True, refresh_per_second=4)
+        self._task = self._bar.add_task("starting", total=steps, completed=start)
+        if self._on_terminal:
+            self._bar.start()
+        self._status = "first step"
+
+    def activity(self, text: str | None) -> None:
+        """What goes on between steps; None when steps do."""
+        self._bar.update(self._task, description=text or self._status)
+
+    def step(self, step: int, row: Row) -> None:
+        self._recent.append(row["time/step"] or 0)
+        left = duration(median(self._recent) * (self._steps - step))
+        self._status = f"reward {figure(row['reward/mean'], '.3f')}  {left} left"
+        self._bar.update(self._task, completed=step, description=self._status)
+        log.log(
+            logging.DEBUG if self._on_terminal else logging.INFO,
+            f"step {step}/{self._steps}  reward {figure(row['reward/mean'], '.3f')}  "
+            f"length {figure(row['tokens/per_episode'], '.1f')}  grad_norm {figure(row['grad_norm'], '.3g')}  "
+            f"policy_gap {figure(row['policy_gap'], '.1e')}  {figure(row['time/step'], '.1f')} s  {left} left",
+        )
+
+    def close(self) -> None:
+        if self._on_terminal:
+            self._bar.stop()
+
+
+def figure(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
