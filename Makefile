@@ -5,7 +5,7 @@ UV := $(VENV)/bin/uv
 # Without bytecode, Ray's agent can take so long to import that the raylet gives up on it.
 INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraints.txt
 
-.PHONY: install quickstart test test-vllm check constraints
+.PHONY: install quickstart test test-downloads test-vllm check constraints
 
 install: $(VENV)/.base
 
@@ -14,6 +14,9 @@ quickstart: install
 
 test: $(VENV)/.test
 	$(VENV)/bin/pytest $(ARGS)
+
+test-downloads: $(VENV)/.test
+	$(VENV)/bin/pytest -m downloads $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/pytest -m vllm $(ARGS)

@@ -164,4 +164,4 @@ def _check_vllm(plan: Plan, arch: Architecture, name: str) -> None:
 
 
 def _unless_auto[T](value: T | Literal["auto"], default: T) -> T:
-    return default if value == "auto" else value  # type: ignore[return-value]
+    return default if value == "auto" else value

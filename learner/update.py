@@ -113,7 +113,7 @@ class Learner:
             # The host packs one micro-batch ahead and no more, so that queued work holds no memory.
             jax.block_until_ready(sums[-1])
             sums.append(batch_sums)
-        return Gradient(arrays, Sums(*np.sum(jax.device_get(sums), axis=0, dtype=np.float64)), total, by_group)
+        return Gradient(arrays, Sums(*np.array(jax.device_get(sums), np.float64).sum(axis=0)), total, by_group)
 
     def snapshot(self) -> DeviceSnapshot:
         tensors, sums = self._unstack(self.state["weights"])
@@ -132,7 +132,8 @@ class Learner:
         export(self.setup.model, self.snapshot(), epath.Path(folder))
 
     def _cast_and_unstack(self, weights: Weights) -> tuple[Weights, Weights]:
-        tensors, sums = {}, {}
+        tensors: Weights = {}
+        sums: Weights = {}
         for p in parameters(self.arch):
             cast = weights[p.key].astype(self.setup.dtype)
             sums[p.key] = checksum(cast, keep_first_axis=bool(p.layers))

@@ -54,7 +54,7 @@ def load_config(*arguments: str) -> Config:
 
 def flatten(tree: dict[str, Any]) -> dict[str, Any]:
     """Dotted keys, down to the settings and no further."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         if name in GROUPS and isinstance(value, dict | None):
             flat |= {f"{name}.{key}": inner for key, inner in (value or {}).items()}

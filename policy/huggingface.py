@@ -39,7 +39,7 @@ def load_weights(model: ModelSource, mesh: Mesh, dtype: Dtype) -> Weights:
             return (np.stack(slices) if parameter.layers else slices[0]).astype(jnp.dtype(dtype), copy=False)
 
         return {
-            p.key: jax.make_array_from_callback(p.stacked_shape, shardings[p.key], partial(read, p))  # type: ignore[arg-type]
+            p.key: jax.make_array_from_callback(p.stacked_shape, shardings[p.key], partial(read, p))
             for p in parameters(arch)
         }
 

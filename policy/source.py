@@ -66,7 +66,7 @@ def locate_tensors(folder: Path, arch: Architecture, name: str) -> dict[str, Pat
         files = set(read_json(folder / INDEX_FILE, name)["weight_map"].values())
     else:
         raise PacelineError(f"model.name={name} has no {SINGLE_FILE}. Save the model's weights as safetensors.")
-    found = {}
+    found: dict[str, tuple[Path, tuple[int, ...]]] = {}
     for file in sorted(files):
         try:
             with safe_open(folder / file, "numpy") as tensors:

@@ -26,7 +26,7 @@ class Scorer:
         self._tokenizer = Tokenizer.from_str(setup.tokenizer)
         self._pool = ProcessPool(
             max_workers=1,
-            context=multiprocessing.get_context("spawn"),  # type: ignore[arg-type]
+            context=multiprocessing.get_context("spawn"),
             initializer=_prepare_child,
         )
         self._load_functions()

@@ -1,5 +1,5 @@
 run_name: quickstart
-steps: 12
+steps: 24
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -13,10 +13,11 @@ rl:
   group_size: 8
 
 optimizer:
-  learning_rate: 3e-5
+  learning_rate: 2e-5
+  schedule: linear
 
 rollout:
-  max_new_tokens: 24
+  max_new_tokens: 18
 
 learner:
   remat: false

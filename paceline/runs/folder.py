@@ -43,7 +43,11 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         self._config = config
         # A job's working folder is temporary.
-        root = config.output_dir or os.environ.get("PACELINE_OUTPUT_DIR") or ("~/paceline-runs" if in_ray_job() else "runs")
+        root = (
+            config.output_dir
+            or os.environ.get("PACELINE_OUTPUT_DIR")
+            or ("~/paceline-runs" if in_ray_job() else "runs")
+        )
         self._remote = "://" in root
         if self._remote and not root.startswith("gs://"):
             raise PacelineError(f"output_dir={root} is neither a folder nor a gs:// path. Use one of those.")
@@ -58,7 +62,9 @@ class RunFolder:
         except ImportError:
             raise PacelineError(f"output_dir={root} needs the gcsfs package. Install it, or the tpu extra.") from None
         except (OSError, ValueError) as error:
-            raise PacelineError(f"Cannot read the run in {self.path}: {error}. Check output_dir and run_name.") from None
+            raise PacelineError(
+                f"Cannot read the run in {self.path}: {error}. Check output_dir and run_name."
+            ) from None
 
     @property
     def attempt(self) -> int:

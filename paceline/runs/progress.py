@@ -21,7 +21,9 @@ class Progress:
         self._recent: deque[float] = deque(maxlen=10)
         self._on_terminal = sys.stdout.isatty()
         columns = SpinnerColumn(), BarColumn(30), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-        self._bar = Bar(*columns, console=Console(), disable=not self._on_terminal, transient=True, refresh_per_second=4)
+        self._bar = Bar(
+            *columns, console=Console(), disable=not self._on_terminal, transient=True, refresh_per_second=4
+        )
         self._task = self._bar.add_task("starting", total=steps, completed=start)
         if self._on_terminal:
             self._bar.start()

@@ -45,7 +45,11 @@ class Recorder:
         self._folder.write_episodes("episodes", step, episode_records(collected.groups, update.advantages))
         assert self._step_ended is not None
         began, self._step_ended = self._step_ended, time.monotonic()
-        times = {"time/step": self._step_ended - began, "time/sample": collected.sampling_s, "time/score": collected.scoring_s}
+        times = {
+            "time/step": self._step_ended - began,
+            "time/sample": collected.sampling_s,
+            "time/score": collected.scoring_s,
+        }
         row = step_metrics(step, collected.groups, update.advantages) | update.metrics | {"samplers": self._samplers}
         row = finite(row | times | self._times)
         self._progress.step(step, row)

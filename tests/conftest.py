@@ -1,0 +1,80 @@
+import os
+import secrets
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+SCRATCH = Path(tempfile.mkdtemp(prefix="paceline-"))
+USERS_ENVIRONMENT = dict(os.environ)
+
+# Before JAX, Ray or the hub's client is imported. Nothing may leave the machine.
+os.environ.pop("RAY_ADDRESS", None)
+os.environ.pop("PACELINE_OUTPUT_DIR", None)
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_DATASETS_CACHE=str(SCRATCH / "datasets"),
+    JAX_PLATFORMS="cpu",
+    JAX_COMPILATION_CACHE_DIR=str(SCRATCH / "jax"),
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
+    TF_CPP_MIN_LOG_LEVEL="3",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+    RAY_AUTH_TOKEN=secrets.token_hex(16),
+    RAY_worker_niceness="0",
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    GLOO_SOCKET_IFNAME="lo",
+    ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_LOG_DIR=str(SCRATCH / "libtpu"),
+    # tpu-inference and Ray ask the cloud's metadata server for each of these that is unset.
+    TPU_ACCELERATOR_TYPE="v6e-1",
+    TPU_NAME="test",
+    TPU_WORKER_ID="0",
+    TPU_TOPOLOGY="1x1",
+    TPU_WORKER_HOSTNAMES="localhost",
+)
+
+
+def pytest_configure():
+    import jax
+    from hypothesis import settings
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """Makes a tiny random model's folder, once for each set of options."""
+    from tests.tiny import write_model
+
+    @cache
+    def make(family="llama", tied=False, **config):
+        return write_model(Path(tempfile.mkdtemp(dir=SCRATCH)), family, tied, **config)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def ray_head():
+    from tests.runs import head_node
+
+    with head_node(SCRATCH) as head:
+        yield head
+
+
+@pytest.fixture
+def users_environment():
+    """As it was before the tests switched the network off."""
+    return USERS_ENVIRONMENT

@@ -1,0 +1,101 @@
+"""Changes to a sampler's process: what vLLM needs to run on a CPU, and ways to sabotage a weight swap."""
+
+import os
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@cache
+def vllm_on_cpu():
+    """The scheduler, prefix cache, runner, models, sharding, sampler and update hooks all stay real."""
+    os.environ.update(
+        SKIP_JAX_PRECOMPILE="1",
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_HOST_IP="127.0.0.1",
+        VLLM_LOGGING_LEVEL="ERROR",
+    )
+    # First, since later imports bind these: XLA's CPU backend refuses the TPU's compiler options.
+    from tpu_inference.models.common import compiler_options
+
+    for name in ("get_step_fn_compiler_options", "get_sampling_compiler_options"):
+        setattr(compiler_options, name, dict)
+
+    from tpu_inference import utils
+
+    # A CPU device has no memory statistics. A small figure keeps the KV cache small, and so the tests quick.
+    utils.hbm_usage_bytes = lambda devices: [(0, (4 << 20) // len(devices))] * len(devices)
+
+    # On a CPU a device array can alias the runner's input buffer, which it refills while the step is queued.
+    device_put = utils.general_device_put
+
+    def device_put_a_copy(tree, *arguments, **options):
+        tree = jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
+        return device_put(tree, *arguments, **options)
+
+    utils.general_device_put = device_put_a_copy
+
+    from tpu_inference.layers.common import attention_interface
+
+    attention_interface.ragged_paged_attention = attention_interface.ragged_paged_attention_hd64 = _ragged_attention
+
+
+def _ragged_attention(q, k, v, pages, lengths, page_table, boundaries, distribution, *, sm_scale, **_):
+    """Stands in for the Pallas kernel. The batch's tokens lie end to end; `boundaries` says whose they are."""
+    count, kv_heads, size = k.shape
+    requests, page_size = len(lengths), pages.shape[1]
+    page_table = page_table.reshape(requests, -1)
+    store = pages.reshape(*pages.shape[:2], -1)
+
+    token = jnp.arange(count)
+    ends = jnp.where(jnp.arange(requests) < distribution[2], boundaries[1:], count + 1)
+    request = jnp.minimum(jnp.searchsorted(ends, token, side="right"), requests - 1)
+    real = token < boundaries[distribution[2]]
+    position = jnp.where(real, lengths[request] + token - ends[request], 0)
+
+    entry = jnp.concatenate([k.reshape(count, -1), v.reshape(count, -1)], axis=1)
+    page = jnp.where(real, page_table[request, position // page_size], len(pages))
+    store = store.at[page, position % page_size, : entry.shape[1]].set(entry.astype(store.dtype), mode="drop")
+
+    history = store[page_table[request]].reshape(count, -1, store.shape[-1])[..., : entry.shape[1]]
+    causal = jnp.arange(history.shape[1]) <= position[:, None]
+    history = jnp.where(causal[..., None], history, 0)
+    keys, values = (half.reshape(count, -1, kv_heads, size) for half in jnp.split(history, 2, axis=-1))
+    out = jax.nn.dot_product_attention(q[:, None], keys, values, mask=causal[:, None, None], scale=sm_scale)
+    return out[:, 0], store.reshape(pages.shape)
+
+
+def jax_keeps_old_weights():
+    from rollout.jax_engine import JaxEngine
+
+    load = JaxEngine.load_weights
+    JaxEngine.load_weights = lambda engine, snapshot: None if snapshot.version else load(engine, snapshot)
+
+
+def vllm_keeps_old_weights():
+    """The runner's state changes, but not the leaves that it executes."""
+    from tpu_inference.worker.tpu_worker import TPUWorker
+
+    refresh, first = TPUWorker.refresh_model_state_leaves, []
+
+    def refresh_once(worker):
+        refresh(worker)
+        first.append(worker.model_runner.state_leaves)
+        worker.model_runner.state_leaves = first[0]
+
+    TPUWorker.refresh_model_state_leaves = refresh_once
+
+
+def wrong_layout():
+    """Reverses the rows of the output head, which no checksum sees."""
+    from policy.snapshot import ChunkedSnapshot
+
+    tensor = ChunkedSnapshot.tensor
+
+    def reversed_head(snapshot, name, sharding):
+        value = tensor(snapshot, name, sharding)
+        return jax.device_put(value[::-1], sharding) if name == "lm_head.weight" else value
+
+    ChunkedSnapshot.tensor = reversed_head

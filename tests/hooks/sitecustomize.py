@@ -1,0 +1,50 @@
+"""Python imports this in every process of a test's run, actors included, since the tests put it on PYTHONPATH."""
+
+import importlib.machinery
+import ipaddress
+import os
+import sys
+
+
+def refuse_outside_hosts(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    try:
+        local = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        local = host in (None, "", "localhost", os.uname().nodename)
+    if not local:
+        with open(os.environ["TEST_OUTSIDE_HOSTS"], "a") as record:
+            print(host, *sys.argv[:1], file=record)
+        raise OSError(f"The tests allow no traffic to {host}.")
+
+
+class PatchOnImport:
+    """Calls the functions of patches.py that TEST_PATCHES names, once an actor has imported the engines' module."""
+
+    def find_spec(self, name, path, target=None):
+        if name != "rollout.sampler":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module):
+            execute(module)
+            for patch in os.environ["TEST_PATCHES"].split(","):
+                getattr(importlib.import_module("patches"), patch)()
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
+
+
+if os.environ.get("TEST_OUTSIDE_HOSTS"):
+    sys.addaudithook(refuse_outside_hosts)
+if os.environ.get("TEST_PATCHES"):
+    sys.meta_path.insert(0, PatchOnImport())
+if "vllm" not in os.environ.get("TEST_PATCHES", ""):
+    # As after `make install`, which brings neither.
+    sys.modules.update(torch=None, vllm=None)

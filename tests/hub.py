@@ -1,0 +1,61 @@
+"""A small stand-in for the Hugging Face hub, on loopback, that the real clients talk to."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c" * 40
+
+
+@contextmanager
+def hub(repositories, token):
+    """`repositories` maps "models/ID" and "datasets/ID" to flat folders. One with "gated" in its id needs `token`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            parts = unquote(urlsplit(self.path).path).strip("/").split("/")
+            is_api = parts[0] == "api"
+            parts = parts[is_api:] if is_api or parts[0] == "datasets" else ["models", *parts]
+            folder, (action, *rest) = repositories.get("/".join(parts[:3])), parts[3:] or ["revision"]
+            if folder is None:
+                return self.reply(401, b"{}", {"X-Error-Code": "RepoNotFound"})
+            files = {file.name: file.read_bytes() for file in folder.iterdir()}
+            listing = [{"type": "file", "path": n, "size": len(c), "oid": digest(c)} for n, c in files.items()]
+            if action == "revision":
+                about = {"id": "/".join(parts[1:3]), "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+                return self.reply(200, json.dumps(about).encode())
+            if action == "paths-info":
+                asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
+                return self.reply(200, json.dumps([entry for entry in listing if entry["path"] in asked]).encode())
+            if action == "tree" and len(rest) == 1:
+                return self.reply(200, json.dumps(listing).encode())
+            if "gated" in parts[2] and self.headers["Authorization"] != f"Bearer {token}":
+                return self.reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
+            if action == "resolve" and (content := files.get("/".join(rest[1:]))) is not None:
+                return self.reply(200, content, {"ETag": f'"{digest(content)}"'})
+            return self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound"})
+
+        do_HEAD = do_POST = do_GET
+
+        def reply(self, status, body, headers=()):
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **dict(headers)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()

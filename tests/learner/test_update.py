@@ -1,0 +1,181 @@
+import statistics
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+from learner.gradient import accumulate
+from policy.errors import PacelineError
+from policy.parameters import parameters
+from tests.tiny import assert_trees_close, make_learner, random_groups, reference_logprobs, reference_model
+
+
+def naive_loss(model, groups, reference=None, kl_weight=0.0):
+    """The objective in PyTorch, one episode at a time: no packing, no shared prompt, no skipped group."""
+    loss, total = 0, sum(len(episode.tokens) for group in groups for episode in group.episodes)
+    for group in groups:
+        rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
+        for episode in group.episodes:
+            centred = 0 if episode.reward is None else episode.reward - statistics.mean(rewards)
+            logprobs = reference_logprobs(model, group.prompt.tokens, episode.tokens, 0.7)
+            weight = (logprobs.detach() - torch.tensor(episode.logprobs)).exp().clamp(max=2)
+            terms = -weight * (logprobs - logprobs.detach()).exp() * centred / (statistics.stdev(rewards) + 1e-4)
+            if reference:
+                y = reference_logprobs(reference, group.prompt.tokens, episode.tokens, 0.7).detach() - logprobs
+                terms = terms + kl_weight * (y.exp() - y - 1)
+            loss = loss + terms.sum() / total
+    return loss
+
+
+def by_name(learner, stacked):
+    return {
+        name: np.asarray(stacked[p.key])[i] if p.layers else np.asarray(stacked[p.key])
+        for p in parameters(learner.arch)
+        for i, name in enumerate(p.names)
+    }
+
+
+def naive_gradient(model, groups, **kl):
+    loss = naive_loss(model, groups, **kl)
+    loss.backward()
+    return loss.item(), {name: value.grad.numpy() for name, value in model.named_parameters()}
+
+
+@pytest.mark.parametrize(
+    ("family", "tied", "layout"),
+    [
+        ("llama", False, {"micro_batch_tokens": 5}),
+        ("llama", False, {"micro_batch_tokens": 64}),
+        ("llama", False, {"micro_batch_tokens": 200, "remat": False}),
+        ("llama", False, {"devices": 4, "micro_batch_tokens": 30}),
+        ("llama", False, {"devices": 3}),
+        ("qwen2", True, {"devices": 4, "tensor_parallel": 2}),
+        ("qwen3", True, {"devices": 2, "tensor_parallel": 2}),
+    ],
+    ids=str,
+)
+def test_the_gradient_is_the_naive_one_whatever_the_packing_or_mesh(tiny, tmp_path, family, tied, layout):
+    learner, groups = make_learner(tiny(family, tied), tmp_path, **layout), random_groups(0)
+    loss, expected = naive_gradient(reference_model(tiny(family, tied)), groups)
+    gradient = learner.gradient(groups)
+    assert min(np.abs(value).max() for value in expected.values()) > 1e-3
+    assert_trees_close(by_name(learner, gradient.arrays), expected, 1e-5)
+    assert gradient.sums.loss / gradient.total == pytest.approx(loss, abs=1e-5)
+
+
+def test_the_whole_gradient_through_splash(tiny, tmp_path):
+    learner, groups = make_learner(tiny(), tmp_path), random_groups(0)
+    learner.kernel = "splash"
+    _, expected = naive_gradient(reference_model(tiny()), groups)
+    assert_trees_close(by_name(learner, learner.gradient(groups).arrays), expected, 1e-5)
+
+
+def test_the_kl_term_is_against_the_starting_model(tiny, tmp_path):
+    learner, groups = make_learner(tiny(), tmp_path, rl={"kl_weight": 0.3}), random_groups(1, version=1)
+    assert learner.learn(random_groups(0)).metrics["kl"] == pytest.approx(0, abs=1e-9)
+    learner.export(str(tmp_path / "moved"))
+    moved = reference_model(tmp_path / "moved")
+    _, expected = naive_gradient(moved, groups, reference=reference_model(tiny()), kl_weight=0.3)
+    assert_trees_close(by_name(learner, learner.gradient(groups).arrays), expected, 1e-5)
+    assert learner.learn(groups).metrics["kl"] > 0.01
+
+
+def test_bfloat16_compute_gives_nearly_the_same_gradient_in_float32(tiny, tmp_path):
+    wide, narrow = (
+        np.concatenate(
+            [
+                np.ravel(x)
+                for x in make_learner(tiny(), tmp_path, dtype=dtype).gradient(random_groups(0)).arrays.values()
+            ]
+        )
+        for dtype in ("float32", "bfloat16")
+    )
+    assert narrow.dtype == np.float32
+    assert 1e-4 < np.linalg.norm(narrow - wide) / np.linalg.norm(wide) < 0.05
+
+
+def test_three_updates_equal_pytorchs_adamw(tiny, tmp_path):
+    settings = {"learning_rate": 1e-3, "max_grad_norm": 0.5, "weight_decay": 0.2, "warmup_steps": 2}
+    learner, model = make_learner(tiny(), tmp_path, optimizer=settings), reference_model(tiny())
+    by_decay = [
+        {"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 0.2 * (n - 1)} for n in (1, 2)
+    ]
+    adamw = torch.optim.AdamW(by_decay)
+    for step, rate in enumerate([5e-4, 1e-3, 1e-3]):
+        groups = random_groups(step, version=step)
+        adamw.zero_grad()
+        naive_loss(model, groups).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()
+        for group in adamw.param_groups:
+            group["lr"] = rate
+        adamw.step()
+        assert norm > 0.5
+        assert learner.learn(groups).metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
+    expected = {name: value.detach().numpy() for name, value in model.named_parameters()}
+    assert_trees_close(by_name(learner, learner.state["weights"]), expected, 2e-5)
+
+
+def test_groups_without_variance_are_skipped_but_the_gap_is_still_measured(tiny, tmp_path):
+    learner = make_learner(tiny(), tmp_path)
+    groups = random_groups(0, rewards=[(1, 1, 1, 1), (0, 0, 0, 0)] * 4)
+    update = learner.learn(groups)
+    assert update.advantages == [[0] * 4] * 8
+    assert update.metrics["loss"] == update.metrics["grad_norm"] == 0
+    assert update.metrics["policy_gap"] > 0
+    assert 0 < update.metrics["tokens/trained"] <= 64
+    assert learner.state["count"] == 1
+    assert learner.reference is None
+
+
+def test_a_step_without_tokens_has_a_loss_of_zero(tiny, tmp_path):
+    group = random_groups(0)[0]
+    empty = replace(group, episodes=tuple(replace(e, tokens=(), logprobs=()) for e in group.episodes))
+    assert make_learner(tiny(), tmp_path).learn([empty]).metrics["loss"] == 0
+
+
+def test_a_large_policy_gap_stops_before_the_update_unless_the_episodes_are_old(tiny, tmp_path):
+    learner = make_learner(tiny(), tmp_path, rl={"max_policy_gap": 0.1})
+    with pytest.raises(
+        PacelineError, match=r"Step 1 stopped before its update: policy_gap is .* rl.max_policy_gap=0.1"
+    ):
+        learner.learn(random_groups(0))
+    assert learner.version == learner.state["count"] == 0
+    assert learner.learn(random_groups(0, version=-1)).metrics["policy_gap"] > 0.1
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing(tiny, tmp_path):
+    learner, (group, *_) = make_learner(tiny(), tmp_path), random_groups(0, version=-1)
+    poisoned = replace(group.episodes[0], logprobs=(float("nan"),) * len(group.episodes[0].tokens))
+    before = jax.tree.map(np.array, learner.state)
+    assert learner.learn([replace(group, episodes=(poisoned, *group.episodes[1:]))]).metrics["update_skipped"] == 1
+    jax.tree.map(np.testing.assert_array_equal, learner.state, before)
+
+
+def test_fifty_steps_of_random_lengths_compile_once(tiny, tmp_path):
+    learner = make_learner(
+        tiny(), tmp_path, devices=2, optimizer={"learning_rate": 1e-5, "schedule": "cosine"}, steps=50
+    )
+    before = accumulate._cache_size()
+    for step in range(50):
+        learner.learn(random_groups(step, version=step))
+        learner.snapshot()
+    assert accumulate._cache_size() - before <= 1
+    assert learner._apply._cache_size() == learner._unstack._cache_size() == 1
+
+
+def test_remat_lowers_the_compiled_memory(tiny, tmp_path, monkeypatch):
+    sizes = []
+
+    def measure(*arguments):
+        sizes.append(accumulate.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
+        raise StopIteration
+
+    monkeypatch.setattr("learner.update.accumulate", measure)
+    for remat, tokens in ((True, 64), (True, 256), (False, 256)):
+        with pytest.raises(StopIteration):
+            make_learner(tiny(num_hidden_layers=8), tmp_path, remat=remat, micro_batch_tokens=tokens).gradient(
+                random_groups(0)
+            )
+    assert 2 * sizes[0] < sizes[1] < sizes[2] / 2

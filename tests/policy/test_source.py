@@ -1,0 +1,56 @@
+import json
+import shutil
+
+import pytest
+
+from policy.errors import PacelineError
+from policy.source import find_model, load_tokenizer, stop_tokens
+from tests.tiny import END_OF_TURN, EOS
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny(), tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "is a Gemma2ForCausalLM"),
+        ({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "is a Qwen3MoeForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "is a LlamaForSequenceClassification"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "scales RoPE by 'yarn'"),
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, "scales RoPE by 'linear'"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"use_sliding_window": True}, "use_sliding_window=True"),
+        ({"attention_bias": True}, "attention_bias=True"),
+        ({"hidden_act": "gelu"}, "hidden_act=gelu"),
+        ({"quantization_config": {"bits": 4}}, "is quantised"),
+        ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight .* is missing"),
+        ({"num_hidden_layers": 1}, "holds model.layers.1"),
+        ({"intermediate_size": 64}, r"has shape \(48, 32\)"),
+    ],
+)
+def test_what_the_decoder_would_get_wrong_is_refused(folder, change, message):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(PacelineError, match=message):
+        find_model(str(folder))
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize("damage", ["missing", "cut short"])
+def test_a_damaged_folder_is_refused(folder, file, damage):
+    if damage == "missing":
+        (folder / file).unlink()
+    else:
+        (folder / file).write_bytes((folder / file).read_bytes()[:-20])
+    with pytest.raises(PacelineError, match=file.partition(".")[0]):
+        load_tokenizer(find_model(str(folder)))
+
+
+def test_every_end_of_sequence_id_of_the_generation_config_stops_an_answer(folder):
+    model = find_model(str(folder))
+    assert stop_tokens(model, load_tokenizer(model)) == (EOS, END_OF_TURN)
+    (folder / "generation_config.json").unlink()
+    assert stop_tokens(model, load_tokenizer(model)) == (EOS,)

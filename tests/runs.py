@@ -1,0 +1,129 @@
+"""Whole runs of a tiny model on real Ray."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgpack
+import psutil
+
+import paceline
+
+ROOT = Path(__file__).parents[1]
+HOOKS = ROOT / "tests" / "hooks"
+BIN = Path(sys.executable).parent
+
+REWARDS = '''
+import os, signal
+from pathlib import Path
+
+def digits(completions, completion_ids, **columns):
+    """The toy task: write digits."""
+    return [sum(map(str.isdigit, text)) / len(ids) for text, ids in zip(completions, completion_ids)]
+
+def starts_with_digit(completions):
+    return [float(text[:1].isdigit()) for text in completions]
+
+def digits_until_broken(completions, completion_ids, trainer_state):
+    if trainer_state.global_step == 3 and Path(__file__).with_name("broken").exists():
+        raise ConnectionError("the judge at http://localhost/?key=" + os.environ["JUDGE_API_KEY"] + " is down")
+    return digits(completions, completion_ids)
+
+def kills_its_scorer(completions):
+    os.kill(os.getppid(), signal.SIGKILL)
+'''
+
+
+def toy_task(folder, model):
+    """The arguments of a small run, whose files are written to `folder`."""
+    folder.mkdir(exist_ok=True)
+    (folder / "rewards.py").write_text(REWARDS)
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"question": f"row {'x' * n}"}) + "\n" for n in range(6)))
+    return [
+        f"model.name={model}",
+        f"data.train={folder / 'rows.jsonl'}",
+        f"data.eval={folder / 'rows.jsonl'}",
+        f"rewards.functions={folder / 'rewards.py'}:digits",
+        f"output_dir={folder}",
+        "cluster.accelerator=cpu",
+        "rl.prompts_per_step=2",
+        "rollout.max_new_tokens=8",
+        "optimizer.learning_rate=0.01",
+    ]
+
+
+def episodes(run, name):
+    return msgpack.unpackb((Path(run) / f"{name}.msgpack").read_bytes())
+
+
+def metrics(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Head:
+    address: str
+    dashboard: str
+    environment: dict
+
+    def train(self, *arguments, patches="", **environment):
+        import ray
+
+        variables = {"TEST_PATCHES": patches, **environment}
+        ray.init(self.address, runtime_env={"env_vars": variables}, logging_level="ERROR")
+        try:
+            return paceline.train(paceline.load_config(*arguments))
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def head_node(scratch):
+    """`ray start --head`, as a user would run it."""
+    home = scratch / "home"
+    home.mkdir()
+    # With this file present, Ray's API server does not ask the clouds' metadata addresses.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    environment = os.environ | {
+        "HOME": str(home),
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(HOOKS),
+        "TEST_OUTSIDE_HOSTS": str(scratch / "outside-hosts"),
+    }
+    port, dashboard = free_port(), free_port()
+    command = [BIN / "ray", "start", "--head", "--block", f"--port={port}", f"--dashboard-port={dashboard}"]
+    command += [f"--dashboard-agent-listen-port={free_port()}", f"--ray-client-server-port={free_port()}"]
+    command += [
+        "--num-cpus=1",
+        "--num-gpus=0",
+        "--min-worker-port=0",
+        "--max-worker-port=0",
+        "--include-dashboard=true",
+    ]
+    with (scratch / "head.log").open("w") as log:
+        process = psutil.Popen(command, env=environment, cwd=home, stdout=log, stderr=subprocess.STDOUT)
+    try:
+        deadline = time.monotonic() + 180
+        while "Ray runtime started" not in (output := (scratch / "head.log").read_text()):
+            assert process.poll() is None and time.monotonic() < deadline, output
+            time.sleep(0.2)
+        yield Head(f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}", environment)
+    finally:
+        # By process: `ray stop` would end every Ray on the machine.
+        with suppress(psutil.NoSuchProcess):
+            for member in [process, *process.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+        process.wait()
