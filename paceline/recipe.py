@@ -107,7 +107,11 @@ def _settle(values: dict[str, Any], where: str) -> dict[str, Any]:
             raise PacelineError(f"{key}{where} is a group of settings. Set one of them, such as {example}.")
         if key not in SETTINGS and not key.startswith(MAPPINGS):
             raise PacelineError(f"Unknown setting {key}{where}. {_suggest(key)}")
-        settled[key] = value
+        if "${" in str(value):
+            raise PacelineError(f"{key}{where} holds '${{', but settings are not expanded. Write the value itself.")
+        # pydantic would take YAML's `yes` for 1.
+        expects_bool = key not in SETTINGS or SETTINGS[key].annotation is bool
+        settled[key] = str(value) if isinstance(value, bool) and not expects_bool else value
     return settled
 
 

@@ -8,6 +8,9 @@ from typing import Any
 from rollout.answers import MAX_ANSWER_CHARACTERS, final_answers, rational
 
 SYMBOLIC_TIMEOUT_S = 5
+WORD = re.compile(r"(?:\\text\{|\*\*)?([^\W\d_]{3,})(?:\}|\*\*)?\.?")
+# The parser adds up "30 6" as a mixed number, and drops "million" as a unit.
+MISREAD = re.compile(r"\d\s+\d+(?![\d/])|dozen|hundred|thousand|illion")
 
 
 def math(completions: list[str], gold: list[str], log_metric: Callable[[str, float], None]) -> list[float]:
@@ -24,6 +27,9 @@ def equal(answer: str, gold: str) -> bool:
         return False
     if answer == gold:
         return True
+    # As mathematics, a word is a product of letters, and equals its anagrams.
+    if word := WORD.fullmatch(gold):
+        return bool((other := WORD.fullmatch(answer)) and other[1].casefold() == word[1].casefold())
     value, gold_value = rational(answer), rational(gold)
     if value is not None and gold_value is not None:
         return value == gold_value
@@ -71,6 +77,8 @@ def _parse(answer: str) -> Any:
     from math_verify.errors import TimeoutException
     from math_verify.utils import timeout
 
+    if MISREAD.search(answer):
+        return None
     latex = re.sub(r"\\[()\[\]]|(?<!\\)\$|^\*\*|\*\*$|\.$", "", answer.strip()).replace("−", "-")
     cleaning = NormalizationConfig(basic_latex=True, units=True, malformed_operators=True, nits=True, boxed="none")
     # Not math-verify's `parse`: where the whole does not parse, that falls back to a number inside it.

@@ -43,7 +43,7 @@ def test_each_kernel_agrees_with_the_dense_mask(kernel, monkeypatch):
 
 
 def test_the_cudnn_path_lowers_for_cuda(monkeypatch):
-    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91500)
     monkeypatch.setattr(fused_attention_stablehlo, "is_cuda_compute_capability_equal", lambda _: True)
     function, inputs = attention_and_gradients("cudnn", make_mesh(jax.devices()[:1], 1), jnp.bfloat16)
     text = function.trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()

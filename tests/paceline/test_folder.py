@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from paceline import PacelineError, load_config
+from paceline.runs.folder import RunFolder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return lambda *arguments: RunFolder(load_config(f"output_dir={tmp_path}", "steps=5", *arguments))
+
+
+@pytest.fixture
+def stopped(folder, monkeypatch):
+    """A run that reached step 3, with a checkpoint of step 2."""
+    run = folder()
+    run.begin_attempt(0)
+    for step in range(4):
+        run.add_metrics(step, {"loss": step})
+        run.write_episodes("episodes" if step else "eval", step, [])
+    run.write_episodes("eval", 3, [])
+    run.checkpoints.mkdir()
+    monkeypatch.setattr("learner.checkpoint.saved_steps", lambda _: [2])
+    return run
+
+
+def test_a_resume_removes_what_came_after_the_checkpoint(folder, stopped):
+    run = folder("steps=9", "cluster.placement=fused", "learner.micro_batch_tokens=99")
+    run.begin_attempt(run.resume_step())
+    assert [row["step"] for row in folder().metrics] == [0, 1, 2]
+    assert sorted(f"{f.parent.name}/{f.stem}" for f in run.path.glob("*/*.msgpack")) == [
+        "episodes/1",
+        "episodes/2",
+        "eval/0",
+    ]
+    assert json.loads((run.path / "run.json").read_text()) == {"format": 1, "attempts": 2, "exported": None}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("seed=1", "was trained with seed=0, not 1"),
+        ("optimizer.learning_rate=1", "optimizer.learning_rate"),
+        ("rl.prompts_per_step=99", "rl.prompts_per_step"),
+        ("steps=1", "already at step 2"),
+    ],
+)
+def test_another_experiment_does_not_pass_for_a_resume(folder, stopped, change, message):
+    with pytest.raises(PacelineError, match=message):
+        folder(change).resume_step()
+    assert len(folder().metrics) == 4
+
+
+def test_settings_may_change_while_nothing_has_been_trained(folder):
+    folder().begin_attempt(0)
+    assert folder("seed=1").resume_step() == 0
+
+
+def test_a_finished_run_whose_checkpoints_were_deleted_is_not_overwritten(folder):
+    run = folder()
+    run.begin_attempt(0)
+    run.mark_exported(5)
+    assert folder().resume_step() == 5
+    with pytest.raises(PacelineError, match="that checkpoint is gone"):
+        folder("steps=6").resume_step()
+
+
+def test_other_peoples_folders_and_newer_formats_are_left_alone(folder, tmp_path):
+    (tmp_path / "quickstart").mkdir()
+    (tmp_path / "quickstart" / "notes.txt").touch()
+    with pytest.raises(PacelineError, match="not a paceline run"):
+        folder()
+    (tmp_path / "quickstart" / "run.json").write_text('{"format": 2}')
+    with pytest.raises(PacelineError, match="has format 2"):
+        folder()
+    with pytest.raises(PacelineError, match="not a writable folder"):
+        folder(f"output_dir={tmp_path}/quickstart/notes.txt").check_writable()
+
+
+def test_the_saved_settings_run_as_a_recipe_and_keep_auto(folder):
+    changes = "run_name=1e3", "data.chat_template_kwargs={a: {b: '007'}}", "data.subset=no"
+    run = folder(*changes)
+    run.begin_attempt(0)
+    saved = load_config(str(run.path / "config.yaml"))
+    assert saved == load_config(f"output_dir={run.path.parent}", "steps=5", *changes)
+    assert saved.cluster.placement == "auto"
+
+
+def test_where_a_run_lives(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert str(RunFolder(load_config()).path) == f"{tmp_path}/runs/quickstart"
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    assert str(RunFolder(load_config()).path) == f"{tmp_path}/home/paceline-runs/quickstart"
+    monkeypatch.setenv("PACELINE_OUTPUT_DIR", str(tmp_path / "set"))
+    assert str(RunFolder(load_config()).path) == f"{tmp_path}/set/quickstart"

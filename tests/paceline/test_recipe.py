@@ -1,0 +1,114 @@
+import re
+
+import pytest
+
+from paceline import PacelineError, RLConfig, load_config, recipe
+from tests.runs import ROOT
+
+
+def test_defaults_then_the_recipe_then_overrides(tmp_path):
+    (tmp_path / "r.yaml").write_text("steps: 5\nseed: 3\nmodel: {name: m}\ndata.train: d\nrl:\neval:\n  prompts: 7\n")
+    config = load_config(str(tmp_path / "r.yaml"), "steps=6", "rl.group_size=4", "steps=9")
+    assert (config.steps, config.seed, config.eval.prompts) == (9, 3, 7)
+    assert config.rl == RLConfig(group_size=4)
+
+
+def test_the_quickstart_is_implied_unless_a_recipe_or_a_model_is_named():
+    assert load_config("steps=2") == load_config("quickstart", "steps=2")
+    assert load_config() == load_config("quickstart")
+    with pytest.raises(PacelineError, match=r"data\.train is not set"):
+        load_config("model.name=m")
+
+
+def test_values_as_people_type_them():
+    config = load_config(
+        "gsm8k",
+        "run_name=007",
+        "optimizer.learning_rate=1e-5",
+        "rewards.functions=math,my rewards.py:f",
+        "rewards.weights=[1, 5e-1]",
+        "learner.remat=False",
+        "cluster.samplers=2",
+        "data.subset=null",
+        "data.chat_template_kwargs.effort=3",
+    )
+    assert (config.run_name, config.optimizer.learning_rate, config.learner.remat) == ("007", 1e-5, False)
+    assert (config.rewards.functions, config.rewards.weights) == (["math", "my rewards.py:f"], [1, 0.5])
+    assert (config.cluster.samplers, config.data.subset) == (2, None)
+    assert config.data.chat_template_kwargs == {"enable_thinking": False, "effort": 3}
+    assert load_config("gsm8k", "data.chat_template_kwargs={}").data.chat_template_kwargs == {}
+
+
+def test_a_recipe_saved_on_windows(tmp_path):
+    text = "\ufeffrun_name: 2026\r\nmodel:\r\n  name: m\r\ndata: {train: d}\r\n"
+    text += "optimizer: {learning_rate: 1e-6}"
+    (tmp_path / "r.yaml").write_bytes(text.encode())
+    config = load_config(str(tmp_path / "r.yaml"))
+    assert (config.run_name, config.optimizer.learning_rate) == ("2026", 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("rl.grop_size=4", "Unknown setting rl.grop_size. Did you mean rl.group_size?"),
+        ("learning_rate=1", "Did you mean optimizer.learning_rate?"),
+        ("rollout.top_p=0.9", "Did you mean eval.top_p?"),
+        ("--steps=3", "without dashes"),
+        ("model=m", "such as model.name"),
+        ("quickstart steps 3", "Argument 3 is not key=value"),
+        ("quikstart", "There is no recipe quikstart. Name a YAML file, or one of: gsm8k, quickstart."),
+        ("steps=ten", "steps=ten is not allowed. It should be a valid integer."),
+        ("rl.group_size=1", "rl.group_size=1 is not allowed. It should be greater than or equal to 2."),
+        ("cluster.samplers=0", "It should be 'auto' or greater than 0."),
+        ("rollout.engine=sglang", "'auto', 'jax' or 'vllm'"),
+        ("rollout.temperature=0", "rollout.temperature=0 is not allowed"),
+        ("optimizer.learning_rate=nan", "a finite number"),
+        ("rewards.weights=[1,2]", "2 entries for 1 functions"),
+        ("rewards.weights=[1", "not valid YAML"),
+        ("rewards.functions=[a.py:f,b.py:f]", "two functions named f"),
+        ("rewards.correctness=right", "names no function"),
+        ("eval.top_k=5", "do nothing in greedy decoding"),
+        ("eval.every=2 data.eval=null", "needs held-out rows"),
+        ("run_name=../x", "cannot name a folder"),
+        ("cluster.topology=4", "not a slice's shape"),
+        ("cluster.learner_hosts=2", "cannot span hosts"),
+    ],
+)
+def test_bad_settings_name_the_key_and_the_fix(arguments, message):
+    with pytest.raises(PacelineError, match=re.escape(message)):
+        load_config(*arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"rl:\n  groupsize: 4", "Unknown setting rl.groupsize in .*r.yaml"),
+        (b"steps: 1\nsteps: 2", "line 2.*duplicate key"),
+        (b"rl:\n\tgroup_size: 4", "line 2"),
+        (b"- steps", "is a list"),
+        (b"run_name: ${oc.env:HF_TOKEN}", "settings are not expanded"),
+        (b"steps: yes\nmodel.name: m\ndata.train: d", "steps=True is not allowed"),
+        ("steps: 1".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_bad_recipes(tmp_path, content, message):
+    (tmp_path / "r.yaml").write_bytes(content)
+    with pytest.raises(PacelineError, match=message):
+        load_config(str(tmp_path / "r.yaml"))
+
+
+def test_a_token_given_as_a_setting_is_not_shown():
+    with pytest.raises(PacelineError, match="HF_TOKEN") as error:
+        load_config("hf_token=hf_abcdefgh")
+    assert "abcdefgh" not in str(error.value)
+
+
+def test_a_renamed_key_warns_and_works(monkeypatch, caplog):
+    monkeypatch.setitem(recipe.RENAMED, "rl.answers", "rl.group_size")
+    assert load_config("rl.answers=5").rl.group_size == 5
+    assert "rl.answers is now called rl.group_size" in caplog.text
+
+
+def test_the_docs_list_every_setting():
+    listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
+    assert listed == list(recipe.SETTINGS)

@@ -1,0 +1,182 @@
+"""Whole runs, on one real Ray head."""
+
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from paceline import PacelineError, load_config, train
+from tests.runs import episodes, metrics, toy_task
+from tests.tiny import assert_trees_close, make_tokenizer, reference_logprobs, reference_model
+
+COLUMNS = {"step", "reward/mean", "loss", "grad_norm", "policy_gap", "lag/max", "samplers", "tokens/generated"}
+COLUMNS |= {f"time/{phase}" for phase in ("step", "sample", "score", "learn", "sync")}
+FIELDS = {
+    "ticket",
+    "version",
+    "prompt",
+    "prompt_tokens",
+    "text",
+    "tokens",
+    "logprobs",
+    "finish",
+    "reward",
+    "rewards",
+    "advantage",
+}
+VLLM = pytest.mark.vllm
+
+
+@pytest.fixture
+def task(tiny, tmp_path):
+    return toy_task(tmp_path, tiny())
+
+
+def assert_learned(result):
+    before, *steps = result.metrics
+    assert fmean(row["reward/mean"] for row in steps[:2]) < 0.3
+    assert fmean(row["reward/mean"] for row in steps[-2:]) > 0.7
+    assert before["eval/reward"] < 0.5 < 0.9 < steps[-1]["eval/reward"]
+    assert max(row["policy_gap"] for row in steps) < 1e-4
+
+
+def weights(result):
+    return load_file(Path(result.model, "model.safetensors"))
+
+
+def test_split_learns_with_a_learner_on_four_devices_and_samplers_on_two(ray_head, task, tmp_path, capsys):
+    layout = "cluster.learner_chips=4", "learner.tensor_parallel=2", "rollout.tensor_parallel=2", "cluster.samplers=2"
+    rewards = f"rewards.functions={tmp_path}/rewards.py:digits,{tmp_path}/rewards.py:starts_with_digit"
+    rest = "rewards.weights=1,0", "rewards.correctness=starts_with_digit", "cluster.scorers=2", "eval.prompts=5"
+    arguments = *task, *layout, rewards, *rest, "steps=14", "eval.every=5", "checkpoint.every=4", "checkpoint.keep=3"
+    result = ray_head.train(*arguments)
+    assert_learned(result)
+
+    run, rows = Path(result.folder), result.metrics
+    assert rows == metrics(run)
+    assert [row["step"] for row in rows] == list(range(15))
+    assert all(row.keys() >= COLUMNS and row["lag/max"] == 0 and row["samplers"] == 2 for row in rows[1:])
+    assert [row["step"] for row in rows if "eval/accuracy" in row] == [0, 5, 10, 14]
+    assert rows[-1]["eval/accuracy"] == 1
+    assert sorted(int(folder.name) for folder in (run / "checkpoints").iterdir()) == [8, 12, 14]
+    assert load_config(str(run / "config.yaml")) == load_config(*arguments)
+    assert b"reward/mean" in next((run / "tensorboard").iterdir()).read_bytes()
+    assert "step 14/14" in (run / "logs" / "attempt-1.log").read_text()
+    shown = capsys.readouterr().out
+    assert "2 prompts × 8 answers = 16 episodes" in shown
+    assert shown.count("\nstep ") == 14
+
+    tokenizer = make_tokenizer()
+    for step in range(1, 15):
+        recorded = episodes(run, f"episodes/{step}")
+        assert [(e["ticket"], e["version"]) for e in recorded] == [(2 * step - 2 + i // 8, step - 1) for i in range(16)]
+        assert rows[step]["tokens/generated"] == sum(len(e["tokens"]) for e in recorded)
+        assert all(e.keys() >= FIELDS and e["prompt"] == tokenizer.decode(e["prompt_tokens"]) for e in recorded)
+    first = episodes(run, "episodes/1")
+    assert len({tuple(e["tokens"]) for e in first}) == 16
+    assert any(token >= len(tokenizer) for e in first for token in e["tokens"])
+
+    # The export is the model that the last evaluation measured.
+    final, exported = episodes(run, "eval/14"), reference_model(result.model)
+    assert [e["version"] for e in final] == [14] * 5
+    for e in final:
+        expected = reference_logprobs(exported, e["prompt_tokens"], e["tokens"]).detach()
+        np.testing.assert_allclose(e["logprobs"], expected, atol=1e-4)
+
+
+def test_fused_learns(ray_head, task):
+    result = ray_head.train(*task, "cluster.placement=fused", "steps=14", "rollout.temperature=0.8")
+    assert_learned(result)
+    assert "eval/accuracy" not in result.metrics[-1]
+
+
+def test_max_lag_overlaps_sampling_and_is_never_exceeded(ray_head, task):
+    result = ray_head.train(*task, "rl.max_lag=2", "cluster.learner_chips=4", "steps=6", "eval.prompts=0")
+    lags = [row["lag/max"] for row in result.metrics]
+    assert lags[0] == 0 and max(lags) == 2
+    assert result.metrics[0]["policy_gap"] < 1e-4 < max(row["policy_gap"] for row in result.metrics)
+    tickets = [e["ticket"] for step in range(1, 7) for e in episodes(result.folder, f"episodes/{step}")]
+    assert tickets == [ticket for ticket in range(12) for _ in range(8)]
+    assert not list(Path(result.folder, "eval").iterdir())
+
+
+def test_a_run_that_failed_and_was_resumed_equals_an_unbroken_one(ray_head, task, tmp_path, monkeypatch, capsys):
+    task = *task, f"rewards.functions={tmp_path}/rewards.py:digits_until_broken", "steps=5", "checkpoint.every=2"
+    task = *task, "rl.kl_weight=0.1", "optimizer.schedule=linear", "eval.every=2", "eval.temperature=1"
+    unbroken = ray_head.train(*task, "run_name=unbroken")
+
+    monkeypatch.setenv("JUDGE_API_KEY", "s3cret-s3cret")
+    (tmp_path / "broken").touch()
+    with pytest.raises(
+        PacelineError, match=r"digits_until_broken failed: ConnectionError: .* is down \(rewards.py, line"
+    ):
+        ray_head.train(*task, JUDGE_API_KEY="s3cret-s3cret")
+    (tmp_path / "broken").unlink()
+    log = (tmp_path / "run" / "logs" / "attempt-1.log").read_text()
+    assert "Traceback" in log and "key=$JUDGE_API_KEY" in log and "s3cret" not in log
+
+    # As if it had died between the checkpoint of step 2 and that step's evaluation.
+    rows = (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()
+    assert len(rows) == 4
+    rows[2] = rows[2].partition(', "eval/')[0] + "}"
+    (tmp_path / "run" / "metrics.jsonl").write_text("\n".join(rows))
+    (tmp_path / "run" / "eval" / "2.msgpack").unlink()
+
+    # On other hardware: in one actor, with the sampler on a device of its own.
+    resumed = ray_head.train(*task, "cluster.placement=fused", "cluster.learner_chips=1")
+    assert "after step 2" in capsys.readouterr().out
+    assert_trees_close(weights(resumed), weights(unbroken), 0)
+    for name in [*(f"episodes/{step}" for step in range(1, 6)), "eval/0", "eval/2", "eval/4", "eval/5"]:
+        assert episodes(resumed.folder, name) == episodes(unbroken.folder, name)
+    untimed = [
+        [{k: v for k, v in row.items() if "time/" not in k} for row in run.metrics] for run in (resumed, unbroken)
+    ]
+    assert untimed[0] == untimed[1]
+    assert resumed.metrics[3]["kl"] > 0
+
+    monkeypatch.setattr("paceline.attempt.connect", None)
+    assert train(load_config(*task)) == resumed
+    assert "has finished its 5 steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("engine", "patches", "message"),
+    [
+        ("jax", "jax_keeps_old_weights", "weight swap to version 1 failed: the checksums of 21 of the 21"),
+        ("jax", "wrong_layout", "Step 1 stopped before its update: policy_gap is"),
+        pytest.param("vllm", "vllm_on_cpu,vllm_keeps_old_weights", "weight swap to version 1 failed", marks=VLLM),
+        pytest.param("vllm", "vllm_on_cpu,wrong_layout", "Step 1 stopped before its update", marks=VLLM),
+    ],
+)
+def test_a_sabotaged_swap_stops_the_run_and_says_why(ray_head, task, tmp_path, engine, patches, message):
+    with pytest.raises(PacelineError, match=message):
+        ray_head.train(*task, f"rollout.engine={engine}", "steps=3", "eval.prompts=0", patches=patches)
+    assert metrics(tmp_path / "run") == []
+    assert message in (tmp_path / "run" / "logs" / "attempt-1.log").read_text()
+
+
+def test_a_dead_actor_ends_the_run(ray_head, task, tmp_path):
+    with pytest.raises(PacelineError, match=r"(?s)An actor failed: ActorDiedError.*ScorerActor.*same command resumes"):
+        ray_head.train(*task, f"rewards.functions={tmp_path}/rewards.py:kills_its_scorer")
+
+
+@VLLM
+@pytest.mark.parametrize(
+    "layout", [["rollout.tensor_parallel=2", "cluster.learner_chips=4"], ["cluster.placement=fused"]], ids=str
+)
+def test_the_whole_loop_learns_on_vllm(ray_head, task, layout):
+    assert_learned(
+        ray_head.train(
+            *task, *layout, "rollout.engine=vllm", "rollout.temperature=0.8", "steps=14", patches="vllm_on_cpu"
+        )
+    )
+
+
+@VLLM
+def test_vllm_takes_new_weights_while_it_samples_ahead(ray_head, task):
+    slow = "rollout.max_new_tokens=48", "rollout.concurrent_episodes=8"
+    result = ray_head.train(*task, *slow, "rollout.engine=vllm", "rl.max_lag=1", "steps=4", patches="vllm_on_cpu")
+    assert max(row["lag/max"] for row in result.metrics[1:]) == 1
+    assert {e["version"] for e in episodes(result.folder, "eval/4")} == {4}
