@@ -19,7 +19,7 @@ test-downloads: $(VENV)/.test
 	$(VENV)/bin/pytest -m downloads $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.installed
-	$(VLLM_VENV)/bin/pytest -m vllm $(ARGS)
+	$(VLLM_VENV)/bin/pytest -m vllm --disable-warnings $(ARGS)
 
 check: $(VENV)/.check
 	$(VENV)/bin/ruff check .

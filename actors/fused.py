@@ -2,7 +2,6 @@
 
 from actors.learner import LearnerActor
 from actors.sampler import SamplerActor
-from cluster.placement import open_devices
 from cluster.plan import Plan
 from learner.setup import LearnerSetup
 from rollout.setup import SamplerSetup
@@ -11,7 +10,7 @@ from rollout.setup import SamplerSetup
 class FusedActor(LearnerActor, SamplerActor):
     async def start_both(self, plan: Plan, learner: LearnerSetup, sampler: SamplerSetup) -> None:
         layout = plan.layout
-        devices = await self._run(open_devices, plan.chip, layout.learner_chips + layout.sampler_chips)
+        devices = await self._run(self._open_sampler_devices, plan, layout.learner_chips + layout.sampler_chips)
         first = plan.learner_devices if layout.sampler_chips else 0
         # The sampler first: vLLM counts all memory in use on its devices against its own share.
         await self._run(self._build_sampler, sampler, devices[first : first + layout.sampler_devices])

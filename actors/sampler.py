@@ -12,6 +12,7 @@ from cluster.placement import open_devices
 from cluster.plan import Plan
 from policy.episodes import Group
 from rollout.setup import Order, SamplerSetup
+from rollout.vllm_start import prepare_for_vllm
 
 if TYPE_CHECKING:
     import jax
@@ -25,7 +26,7 @@ class SamplerActor(OnDeviceThread):
         self._generating: asyncio.Task[None] | None = None
 
     async def start_sampler(self, plan: Plan, setup: SamplerSetup) -> None:
-        devices = await self._run(open_devices, plan.chip, plan.layout.sampler_chips)
+        devices = await self._run(self._open_sampler_devices, plan, plan.layout.sampler_chips)
         await self._run(self._build_sampler, setup, devices[: plan.layout.sampler_devices])
 
     async def sample(self, order: Order) -> Group:
@@ -55,6 +56,11 @@ class SamplerActor(OnDeviceThread):
         for order in arrived:
             self._sampler.add(order)
         return self._sampler.step()
+
+    def _open_sampler_devices(self, plan: Plan, chips: int) -> "list[jax.Device]":
+        if plan.engine == "vllm":
+            prepare_for_vllm()
+        return open_devices(plan.chip, chips)
 
     def _build_sampler(self, setup: SamplerSetup, devices: "list[jax.Device]") -> None:
         from rollout.engine import make_engine

@@ -34,7 +34,8 @@ def has_cluster() -> bool:
 
 def for_actors(path: str) -> str:
     """In a job, each node has its own copy of the working folder. Otherwise actors may start in any folder."""
-    return os.path.expanduser(path) if in_ray_job() else str(Path(path).expanduser().absolute())
+    path = os.path.expanduser(path)
+    return path if in_ray_job() else str(Path(path).absolute())
 
 
 @contextmanager

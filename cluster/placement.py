@@ -1,6 +1,7 @@
 """Gives an actor its chips: the claim that it makes on Ray, and the devices that it then opens."""
 
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from cluster.chips import Chip
@@ -50,3 +51,6 @@ def open_devices(chip: Chip, chips: int) -> "list[jax.Device]":
 def keep_off_accelerators() -> None:
     """For a process that runs users' code. Two processes cannot share a TPU chip, and the first would keep it."""
     os.environ["JAX_PLATFORMS"] = "cpu"
+    # JAX reads the variable once, on import.
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_platforms", "cpu")

@@ -153,6 +153,10 @@ def _check_tensor_parallel(setting: str, size: int, arch: Architecture, may_repe
 def _check_vllm(plan: Plan, arch: Architecture, name: str) -> None:
     if arch.family == "qwen2" and not arch.tied:
         raise PacelineError(f"tpu-inference cannot load {name}, a Qwen2 with an untied head. Use rollout.engine=jax.")
+    if arch.family != "llama" and arch.head_size != 64 and arch.head_size % 128:
+        raise PacelineError(
+            f"tpu-inference cannot load {name}, a Qwen with heads of size {arch.head_size}. Use rollout.engine=jax."
+        )
     if plan.chip.platform == "gpu":
         raise PacelineError(
             "rollout.engine=vllm is vLLM for TPUs, and the accelerator is a GPU. Use rollout.engine=jax."

@@ -25,7 +25,9 @@ log = logging.getLogger("paceline")
 
 def run_attempt(config: Config, folder: RunFolder, start: int, run_log: RunLog) -> None:
     began = time.monotonic()
-    inputs = load_inputs(config)
+    inputs = load_inputs(config, folder.revision if start else None)
+    if start:
+        folder.check_same_prompts(inputs.train.digest)
     folder.check_writable()
     can_grow = has_cluster()
     with connect() as nodes:
@@ -38,7 +40,7 @@ def run_attempt(config: Config, folder: RunFolder, start: int, run_log: RunLog) 
             learner=config.learner,
             rollout=config.rollout,
         )
-        folder.begin_attempt(start)
+        folder.begin_attempt(start, inputs.model.revision, inputs.train.digest)
         run_log.write_to(folder.log_file)
         _announce(config, plan, folder, start)
         with closing(Recorder(config, folder, run_log, start, plan.layout.samplers)) as recorder:

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 from unittest import mock
 
 from actors.ledger import Ticket
@@ -12,7 +11,7 @@ from paceline.config import Config
 from policy.errors import PacelineError
 from policy.source import ModelSource, find_model, load_tokenizer, locate_tensors, stop_tokens
 from rollout.config import RewardsConfig
-from rollout.prompts import Prompts
+from rollout.prompts import Prompts, check_template_kwargs
 from rollout.rewards import BUILT_IN, check_arguments, load_reward
 from rollout.setup import Order, Sampling
 from rollout.sources import load_rows
@@ -48,8 +47,8 @@ class Inputs:
         return Order(number, self.held_out[number], 1, sampling, seed=(config.seed, 2, number))
 
 
-def load_inputs(config: Config) -> Inputs:
-    """The quickest checks come first."""
+def load_inputs(config: Config, revision: str | None = None) -> Inputs:
+    """`revision` is the model's commit on the hub, if the run has one already. The quickest checks come first."""
     data, functions = config.data, config.rewards.functions
     with mock.patch.dict(os.environ):
         keep_off_accelerators()
@@ -59,13 +58,14 @@ def load_inputs(config: Config) -> Inputs:
     if data.eval and config.eval.prompts:
         rows["data.eval"] = load_rows("data.eval", data.eval, data.subset, data.eval_split)
 
-    model = find_model(config.model.name)
+    model = find_model(config.model.name, revision)
     tokenizer = load_tokenizer(model)
     if (size := max(tokenizer.get_vocab().values()) + 1) > model.architecture.vocab:
         raise PacelineError(
             f"model.name={model.name} has a tokenizer of {size} tokens but embeddings for {model.architecture.vocab}. "
             "Use the tokenizer that came with the weights."
         )
+    check_template_kwargs(tokenizer, data)
     prompts = {}
     for setting, table in rows.items():
         limit = config.eval.prompts if setting == "data.eval" else None
@@ -91,5 +91,5 @@ def load_inputs(config: Config) -> Inputs:
         )
     # On a cluster the weights are fetched by the hosts that need them, which the driver's does not.
     if model.revision and not has_cluster():
-        locate_tensors(Path(model.folder(weights=True)), model.architecture, model.name)
+        locate_tensors(model.folder(weights=True), model.architecture, model.name)
     return inputs

@@ -1,6 +1,7 @@
 """Builds the settings: typed defaults, then a recipe, then `key=value` overrides."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
@@ -65,7 +66,7 @@ def flatten(tree: dict[str, Any]) -> dict[str, Any]:
 
 def _read_recipe(name: str) -> dict[str, Any]:
     shipped = {file.stem: file for file in sorted(RECIPES.glob("*.yaml"))}
-    file = Path(name).expanduser()
+    file = Path(os.path.expanduser(name))
     file = file if file.is_file() else shipped.get(name, file)
     if not file.is_file():
         raise PacelineError(f"There is no recipe {name}. Name a YAML file, or one of: {', '.join(shipped)}.")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +32,9 @@ def train(config: Config) -> Result:
     # Imported late, so that a mistyped key is reported before seconds of imports.
     from paceline.runs.folder import RunFolder
 
-    with RunLog() as run_log:
-        folder = RunFolder(config)
+    with closing(RunFolder(config)) as folder, RunLog() as run_log:
         start = folder.resume_step()
-        if start == config.steps and folder.exported == start:
+        if start == config.steps and folder.has_model(start):
             log.info(f"{folder.path} has finished its {start} steps. Raise steps to go on, or change run_name.")
         else:
             from paceline.attempt import run_attempt

@@ -1,6 +1,7 @@
 """Finds the starting model, on the hub or in a folder, and checks it without loading any weights."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ SMALL_FILES = [
 ]
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+WEIGHT_FILES = ["model*.safetensors", INDEX_FILE]
 
 
 @dataclass(frozen=True)
@@ -43,18 +45,19 @@ class ModelSource:
     def folder(self, *, weights: bool) -> Path:
         if self.revision is None:
             return Path(self.name)
-        return _download(self.name, self.revision, SMALL_FILES + ["model*.safetensors", INDEX_FILE] * weights)
+        return _download(self.name, self.revision, SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES)
 
 
-def find_model(name: str) -> ModelSource:
-    folder = Path(name).expanduser()
+def find_model(name: str, revision: str | None = None) -> ModelSource:
+    """`revision` is a commit on the hub; None takes the newest."""
+    folder = Path(os.path.expanduser(name))
     if folder.is_file():
         raise PacelineError(f"model.name={name} is a file. Name the folder that holds config.json and the weights.")
     if folder.is_dir():
         architecture = read_architecture(read_json(folder / "config.json", name), name)
         locate_tensors(folder, architecture, name)
         return ModelSource(str(folder), None, architecture)
-    folder = _download(name, None, SMALL_FILES)
+    folder = _download(name, revision, SMALL_FILES)
     return ModelSource(name, folder.name, read_architecture(read_json(folder / "config.json", name), name))
 
 

@@ -1,6 +1,7 @@
 """Finds the final answer in a completion or in a worked solution."""
 
 import re
+from collections import deque
 from fractions import Fraction
 from typing import Any
 
@@ -8,7 +9,7 @@ from typing import Any
 DECIMAL = r"(?:\d{1,3}(?:(?:,\\!|\{,\}|\\,|,)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 NUMBER = re.compile(
     rf"""
-    (?P<sign>(?<![\w)}}])[-−](?:\\?[$€£])?)?
+    (?P<sign>(?<![\w)}}])[-−–](?:\\?[$€£])?)?
     (?:(?:(?P<whole>\d+)(?:[ ]?(?=\\)|[ ]))?
        (?:\\[dt]?frac\{{(?P<top>-?\d+)\}}\{{(?P<bottom>\d+)\}}|(?P<over>\d+)/(?P<under>\d+)(?!\d|[.,]\d))
      | (?P<decimal>{DECIMAL})(?P<exponent>[eE][-+]?\d{{1,3}}(?!\d))?)
@@ -17,7 +18,8 @@ NUMBER = re.compile(
 )
 MAX_ANSWER_CHARACTERS = 1000
 
-# "#### Step 2" and "#### 1. Add them" are Markdown headings.
+# "#### Answer: 72" marks an answer; "#### Step 2" and "#### 1. Add them" are Markdown headings.
+LABEL = r"(?i:[*\s]*(?:the |final )*answer(?: is)?[*:]+)?"
 HEADING = re.compile(r"[*_\s]*(?:[^\W\d_]{2}|\d+[.)][*\s]+[^\W\d_]|$)")
 PROSE = re.compile(r"(?<![\\{\w])[^\W\d_]{2,}[.,:]?\s+[^\W\d_]{2,}[.,:]?\s+[^\W\d_]{2,}")
 
@@ -29,16 +31,20 @@ def final_answers(text: str) -> list[str]:
         return []
     if marked := marked_answers(text):
         return marked
-    return [match[0] for match in NUMBER.finditer(text)][-1:]
+    last = deque(NUMBER.finditer(text), maxlen=1)
+    # The 2 of \sqrt{2} or of x^2 is no answer.
+    return [n[0] for n in last if not re.search(r"(?:[\^√]|sqrt|\})[{(]?$", text[max(0, n.start() - 5) : n.start()])]
 
 
 def marked_answers(text: str) -> list[str]:
     """Those of the first kind that is present: <answer> tags, then \\boxed{}, then ####."""
     tagged = [part.partition("</answer>")[0] for part in text.split("<answer>")[1:] if "</answer>" in part]
-    if tagged:
-        return [answer for tag in tagged for answer in _boxes(tag) or [tag.strip()]]
-    lines = re.findall(r"(?<!#)####(?!#)[: \t]*\n?(.*)", text)
-    return _boxes(text) or [re.split(r"\.\s", line)[0].strip() for line in lines if not HEADING.match(line)]
+    marked = [answer for tag in tagged for answer in _boxes(tag) or [tag.strip()]] or _boxes(text)
+    if not marked:
+        lines = re.findall(rf"(?<!#)####(?!#){LABEL}[: \t]*\n?(.*)", text)
+        marked = [re.split(r"\.\s", line)[0].strip() for line in lines if not HEADING.match(line)]
+    # An empty mark beside a filled one is only the instructions, repeated.
+    return list(filter(None, marked)) or marked
 
 
 def gold_answer(value: Any) -> str | None:
@@ -62,6 +68,9 @@ def rational(answer: str) -> Fraction | None:
     if len(matches) != 1 or not _only_words(f"{plain[: matches[0].start()]} {plain[matches[0].end() :]}"):
         return None
     found = matches[0]
+    # Letters that touch the number are algebra: 3xy.
+    if plain[found.end() : found.end() + 1].isalpha():
+        return None
     if found["decimal"]:
         value = Fraction(re.sub(r"[^\d.]", "", found["decimal"]) + (found["exponent"] or ""))
     elif denominator := int(found["bottom"] or found["under"]):
@@ -74,13 +83,14 @@ def rational(answer: str) -> Fraction | None:
 # Words that change a number's value, or hedge it.
 OPERATIVE = frozenset(
     "or not no minus negative plus times half twice than least most over under pi sqrt root log ln sin cos tan "
-    "squared cubed dozen hundred thousand million billion trillion".split()
+    "squared cubed am pm".split()
 )
+MAGNITUDE = re.compile(r"dozen|hundred|thousand|illion|halves|(?:third|fourth|fifth|sixth|eighth|tenth)s?\b")
 
 
 def _only_words(rest: str) -> bool:
     words = re.sub(r"\\?[$€£]|[.,:;'\"]|(?<=[a-z])/(?=[a-z])", " ", rest).lower().split()
-    return all(word.isalpha() and len(word) > 1 and word not in OPERATIVE for word in words)
+    return not MAGNITUDE.search(rest) and all(w.isalpha() and len(w) > 1 and w not in OPERATIVE for w in words)
 
 
 def _boxes(text: str) -> list[str]:

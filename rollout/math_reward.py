@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from rollout.answers import MAX_ANSWER_CHARACTERS, final_answers, rational
+from rollout.answers import MAGNITUDE, MAX_ANSWER_CHARACTERS, final_answers, rational
 
 SYMBOLIC_TIMEOUT_S = 5
 WORD = re.compile(r"(?:\\text\{|\*\*)?([^\W\d_]{3,})(?:\}|\*\*)?\.?")
-# The parser adds up "30 6" as a mixed number, and drops "million" as a unit.
-MISREAD = re.compile(r"\d\s+\d+(?![\d/])|dozen|hundred|thousand|illion")
+# The parser adds up "30 6" as a mixed number, and drops "pm" and "million" as units.
+MISREAD = re.compile(rf"\d\s+\d+(?![\d/])|\b[ap]m\b(?<!\\pm)|{MAGNITUDE.pattern}")
 
 
 def math(completions: list[str], gold: list[str], log_metric: Callable[[str, float], None]) -> list[float]:

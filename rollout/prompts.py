@@ -1,7 +1,11 @@
 """Turns a data set's rows into prompts, and says which prompt a ticket gets."""
 
+import hashlib
+import json
 import logging
+import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +19,9 @@ from rollout.config import DataConfig
 from rollout.math_reward import is_readable
 
 if TYPE_CHECKING:
-    from datasets import Dataset
     from transformers import PreTrainedTokenizerBase
+
+    from rollout.sources import Rows
 
 log = logging.getLogger("paceline")
 
@@ -32,7 +37,7 @@ class Prompts(Sequence[Prompt]):
 
     def __init__(
         self,
-        rows: "Dataset",
+        rows: "Rows",
         tokenizer: "PreTrainedTokenizerBase",
         config: DataConfig,
         *,
@@ -48,7 +53,7 @@ class Prompts(Sequence[Prompt]):
         self.longest = 0
         self._kept: list[int] = []
 
-        too_long, no_gold, unreadable = [], [], []
+        too_long, no_gold, unreadable, digest = [], [], [], hashlib.sha256()
         for index, row in enumerate(rows):
             prompt = self._prompt(row, index)
             if len(prompt.tokens) > config.max_prompt_tokens:
@@ -59,9 +64,12 @@ class Prompts(Sequence[Prompt]):
                 if prompt.gold and len(self._kept) < GOLD_SAMPLE and not is_readable(prompt.gold):
                     unreadable.append(index)
                 self._kept.append(index)
+                digest.update(json.dumps([prompt.content, prompt.gold], default=str).encode())
                 self.longest = max(self.longest, len(prompt.tokens))
                 if len(self._kept) == limit:
                     break
+        self.digest = digest.hexdigest()
+        """Of the prompts and gold answers, in order."""
         self._report(too_long, no_gold, unreadable)
 
     def __len__(self) -> int:
@@ -85,6 +93,8 @@ class Prompts(Sequence[Prompt]):
         else:
             # The template writes the BOS token itself, where the model has one.
             text, add_special_tokens = self._render(content, where), False
+        if re.search("[\ud800-\udfff]", text):
+            raise PacelineError(f"{where} holds half of a character, such as a cut-off emoji. Remove it.")
         tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         if not tokens:
             raise PacelineError(f"{where}: the prompt has no tokens. Fill in or remove the row.")
@@ -153,6 +163,14 @@ class Prompts(Sequence[Prompt]):
                 f"{setting}: among the first {GOLD_SAMPLE}, {_rows(unreadable)} have an answer that cannot be read "
                 "as mathematics. Only the very same text will score 1."
             )
+
+
+def check_template_kwargs(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> None:
+    """A template ignores a variable that it does not know, so a mistyped one would pass unseen."""
+    known = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+    for name in sorted(config.chat_template_kwargs.keys() - known):
+        hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, known, n=1, cutoff=0.8))
+        log.warning(f"data.chat_template_kwargs.{name} does nothing: this model's chat template does not use it.{hint}")
 
 
 def _is_message(message: Any) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import inspect
 import math
+import os
 import sys
 import traceback
 from collections.abc import Callable, Collection
@@ -44,7 +45,7 @@ def load_reward(entry: str) -> Reward:
         raise PacelineError(
             f"rewards.functions: {entry} is neither built in ({', '.join(BUILT_IN)}) nor file.py:function."
         )
-    module = _import(Path(file).expanduser().resolve())
+    module = _import(Path(os.path.expanduser(file)).resolve())
     if not callable(function := getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if callable(value)]
         hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, defined, n=1))

@@ -1,10 +1,10 @@
 """vLLM with tpu-inference, inside the sampler's process.
 
 tpu-inference has no call that takes weights (`update_weights` does nothing), so the swap writes into the
-runner's own state. That ties this file to the release pinned in pyproject.toml.
+runner's own state. That ties this file to the release pinned in pyproject.toml. The process must have
+called `prepare_for_vllm` first.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,11 +25,6 @@ LLAMA_SUFFIXES = {"kernel": "weight", "scale": "weight"}
 
 class VllmEngine:
     def __init__(self, setup: SamplerSetup, devices: Sequence[jax.Device]) -> None:
-        # The swap needs the runner in this process.
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         from vllm import LLM
 
         self._arch, self._stop_tokens = setup.model.architecture, setup.stop_tokens

@@ -1,9 +1,11 @@
 """The run folder: what lies where, and what a resume keeps. docs/runs.md describes the files."""
 
+import fcntl
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgpack
 from etils import epath
@@ -42,19 +44,15 @@ class RunFolder:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        # A job's working folder is temporary.
-        root = (
-            config.output_dir
-            or os.environ.get("PACELINE_OUTPUT_DIR")
-            or ("~/paceline-runs" if in_ray_job() else "runs")
-        )
-        self._remote = "://" in root
-        if self._remote and not root.startswith("gs://"):
-            raise PacelineError(f"output_dir={root} is neither a folder nor a gs:// path. Use one of those.")
-        self.path = epath.Path(root if self._remote else Path(root).expanduser().absolute()) / config.run_name
+        root = _output_dir(config)
+        self._remote = root.startswith("gs://")
+        self._lock: IO[str] | None = None
+        self.path = epath.Path(root) / config.run_name
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
         self.tensorboard = self.path / "tensorboard"
         try:
+            if (self.path / "run.json").exists():
+                self._hold()
             self._record = self._read_record()
             file = self.path / "metrics.jsonl"
             lines = file.read_text().splitlines() if file.exists() else []
@@ -71,9 +69,9 @@ class RunFolder:
         return self._record["attempts"]
 
     @property
-    def exported(self) -> int | None:
-        """The version in `model/`."""
-        return self._record["exported"]
+    def revision(self) -> str | None:
+        """The hub commit that the run began with. A resume keeps to it, and so to the same reference model."""
+        return self._record["model_revision"]
 
     @property
     def log_file(self) -> epath.Path:
@@ -86,6 +84,9 @@ class RunFolder:
     def row(self, step: int) -> dict[str, Any]:
         return self._rows.get(step, {})
 
+    def has_model(self, version: int) -> bool:
+        return self._record["exported"] == version and (self.model / "config.json").exists()
+
     def resume_step(self) -> int:
         """The newest checkpoint's step, or 0. Refuses settings that do not belong to this run."""
         start = 0
@@ -95,18 +96,26 @@ class RunFolder:
             start = max(saved_steps(self.checkpoints), default=0)
         if start or max(self._rows, default=0):
             self._check_same_experiment()
-        if (self.exported or 0) > start and self.exported != self._config.steps:
+        exported = self._record["exported"] or 0
+        if exported > start and not self.has_model(self._config.steps):
             raise PacelineError(
-                f"{self.path} reached step {self.exported}, but that checkpoint is gone, and to go on would overwrite "
+                f"{self.path} reached step {exported}, but that checkpoint is gone, and to go on would overwrite "
                 "its results. Use another run_name."
             )
-        start = max(start, self.exported or 0)
+        start = max(start, exported)
         if start > self._config.steps:
             raise PacelineError(
                 f"steps={self._config.steps}, but {self.path} is already at step {start}. Raise steps, or use another "
                 "run_name."
             )
         return start
+
+    def check_same_prompts(self, digest: str) -> None:
+        if digest != self._record["prompts_digest"]:
+            raise PacelineError(
+                f"The rows of data.train have changed since {self.path} began, so a resume would repeat some prompts "
+                "and skip others. Restore them, or use another run_name."
+            )
 
     def check_writable(self) -> None:
         if self._remote:
@@ -115,10 +124,11 @@ class RunFolder:
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
             raise PacelineError(f"Cannot write {self.path}: {existing} is not a writable folder. Change output_dir.")
 
-    def begin_attempt(self, start: int) -> None:
+    def begin_attempt(self, start: int, revision: str | None, prompts_digest: str) -> None:
         """Removes what came after the checkpoint. Those steps are done again."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self._update_record(attempts=self.attempt + 1)
+        self._hold()
+        self._update_record(attempts=self.attempt + 1, model_revision=revision, prompts_digest=prompts_digest)
         for name in ("episodes", "eval", "logs"):
             (self.path / name).mkdir(exist_ok=True)
         # Without a checkpoint all begins again, the first evaluation too: the model may be another.
@@ -140,6 +150,22 @@ class RunFolder:
 
     def mark_exported(self, version: int) -> None:
         self._update_record(exported=version)
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def _hold(self) -> None:
+        """Keeps a second driver from clearing a live run's files. The lock ends with the process."""
+        if self._remote or self._lock:
+            return
+        self._lock = open(self.path / ".lock", "w")  # noqa: SIM115
+        # Some mounted file systems have no locks.
+        with suppress(OSError):
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise PacelineError(f"{self.path} is being trained right now. Wait, or use another run_name.") from None
 
     def _read_record(self) -> dict[str, Any]:
         file = self.path / "run.json"
@@ -178,3 +204,18 @@ class RunFolder:
             partial = file.with_name(f".{file.name}.partial")
             partial.write_bytes(content)
             os.replace(partial, file)
+
+
+def _output_dir(config: Config) -> str:
+    default = "~/paceline-runs" if in_ray_job() else "runs"
+    given = config.output_dir or os.environ.get("PACELINE_OUTPUT_DIR") or default
+    if given.startswith("gs://"):
+        return given
+    if "://" in given:
+        raise PacelineError(f"output_dir={given} is neither a folder nor a gs:// path. Use one of those.")
+    folder = Path(os.path.expanduser(given)).absolute()
+    if in_ray_job() and "working_dir_files" in folder.parts:
+        raise PacelineError(
+            f"output_dir={given} lies in the job's working folder, which Ray deletes. Use an absolute path."
+        )
+    return str(folder)

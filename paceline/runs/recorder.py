@@ -26,6 +26,8 @@ class Recorder:
         # purge_step hides what an earlier attempt logged after the checkpoint.
         self._tensorboard = SummaryWriter(str(folder.tensorboard), purge_step=start + 1 if start else 0)
         self._progress, self._watch = Progress(start, config.steps), Watch(config.steps - start)
+        # An earlier attempt may have evaluated on other rows, so only this one's figures are compared.
+        self._unbroken = start == 0
         self._times: Row = {}
         self._step_ended: float | None = None
         self.check_scores = self._watch.scores
@@ -83,7 +85,11 @@ class Recorder:
     def summarise(self, seconds: float) -> None:
         name = "eval/accuracy" if self._correctness else "eval/reward"
         figures = [figure(row[name], ".3f") for row in self._folder.metrics if name in row]
-        change = f" Held-out {name.removeprefix('eval/')}: {figures[0]} → {figures[-1]}." if figures[1:] else ""
+        change = (
+            f" Held-out {name.removeprefix('eval/')}: {figures[0]} → {figures[-1]}."
+            if self._unbroken and figures
+            else ""
+        )
         log.info(f"Finished in {duration(seconds)}.{change}")
 
     def close(self) -> None:

@@ -121,6 +121,7 @@ def test_what_is_not_installed_is_said(installed, caplog):
         (V7X, ["cluster.placement=fused", "cluster.learner_chips=4"], LLAMA, "ask for 5 tpu7x chips"),
         (V7X, [], replace(LLAMA, family="qwen2"), "a Qwen2 with an untied head"),
         (V7X, [], replace(LLAMA, family="qwen3", kv_heads=1), "1 KV heads"),
+        (V7X, [], replace(LLAMA, family="qwen3"), "a Qwen with heads of size 2"),
         (tpus("TPU-V4", 4), [], LLAMA, "TPU-V4"),
     ],
 )

@@ -7,16 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rollout.vllm_start import prepare_for_vllm
+
 
 @cache
 def vllm_on_cpu():
     """The scheduler, prefix cache, runner, models, sharding, sampler and update hooks all stay real."""
-    os.environ.update(
-        SKIP_JAX_PRECOMPILE="1",
-        VLLM_ENABLE_V1_MULTIPROCESSING="0",
-        VLLM_HOST_IP="127.0.0.1",
-        VLLM_LOGGING_LEVEL="ERROR",
-    )
+    os.environ["SKIP_JAX_PRECOMPILE"] = "1"
+    prepare_for_vllm()
     # First, since later imports bind these: XLA's CPU backend refuses the TPU's compiler options.
     from tpu_inference.models.common import compiler_options
 

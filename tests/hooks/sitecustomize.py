@@ -41,10 +41,17 @@ class PatchOnImport:
         return spec
 
 
+class WithoutTorch(importlib.machinery.PathFinder):
+    """As after `make install`, which brings neither PyTorch nor vLLM."""
+
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        return None if name in ("torch", "vllm") else super().find_spec(name, path, target)
+
+
 if os.environ.get("TEST_OUTSIDE_HOSTS"):
     sys.addaudithook(refuse_outside_hosts)
 if os.environ.get("TEST_PATCHES"):
     sys.meta_path.insert(0, PatchOnImport())
 if "vllm" not in os.environ.get("TEST_PATCHES", ""):
-    # As after `make install`, which brings neither.
-    sys.modules.update(torch=None, vllm=None)
+    sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = WithoutTorch

@@ -87,7 +87,8 @@ def test_a_private_run_on_a_terminal_stays_on_loopback_and_leaves_nothing_behind
     assert driver.returncode == 0, shown
     assert len(started) > 5
     assert alive(started) == []
-    assert not (tmp_path / "outside-hosts").exists(), (tmp_path / "outside-hosts").read_text()
+    # Loading a data set also asks the hub's own server for its description.
+    assert set((tmp_path / "outside-hosts").read_text().splitlines()) == {"datasets-server.127.0.0.1 run.py"}
     assert addresses and {(ip, name) for ip, name in addresses if not ip.endswith(("127.0.0.1", "::1"))} == set()
     assert "data.train: 5 prompts" in shown and "data.eval: 3 prompts" in shown
     assert "3/3" in shown and "left" in shown and "step 1/3" not in shown
@@ -136,7 +137,7 @@ def test_ray_job_submit(ray_head, tiny, tmp_path):
 )
 def test_hub_errors_are_one_message(user, tmp_path, argument, message):
     result = subprocess.run(
-        [sys.executable, "run.py", argument], cwd=tmp_path, env=user, capture_output=True, text=True
+        [sys.executable, "run.py", "quickstart", argument], cwd=tmp_path, env=user, capture_output=True, text=True
     )
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
@@ -149,6 +150,7 @@ def test_hub_errors_are_one_message(user, tmp_path, argument, message):
         ("rl.grup_size=4", "Did you mean rl.group_size?"),
         ("data.train=gone.jsonl", "data.train=gone.jsonl: there is no such file"),
         ("data.eval=gone.jsonl", "data.eval=gone.jsonl: there is no such file"),
+        ("model.name=~gone", "neither a folder nor a hub id"),
         ("model.name=./gone", "neither a folder nor a hub id"),
         ("model.name=lab/offline", "could not be downloaded"),
         ("rewards.functions=gone.py:f", "there is no file"),

@@ -8,14 +8,23 @@ from paceline.runs.folder import RunFolder
 
 @pytest.fixture
 def folder(tmp_path):
-    return lambda *arguments: RunFolder(load_config(f"output_dir={tmp_path}", "steps=5", *arguments))
+    """Opens the run anew, as the next attempt would."""
+    opened = []
+
+    def reopen(*arguments):
+        for earlier in opened:
+            earlier.close()
+        opened.append(RunFolder(load_config(f"output_dir={tmp_path}", "steps=5", *arguments)))
+        return opened[-1]
+
+    return reopen
 
 
 @pytest.fixture
 def stopped(folder, monkeypatch):
     """A run that reached step 3, with a checkpoint of step 2."""
     run = folder()
-    run.begin_attempt(0)
+    run.begin_attempt(0, "commit", "digest")
     for step in range(4):
         run.add_metrics(step, {"loss": step})
         run.write_episodes("episodes" if step else "eval", step, [])
@@ -27,14 +36,14 @@ def stopped(folder, monkeypatch):
 
 def test_a_resume_removes_what_came_after_the_checkpoint(folder, stopped):
     run = folder("steps=9", "cluster.placement=fused", "learner.micro_batch_tokens=99")
-    run.begin_attempt(run.resume_step())
+    run.begin_attempt(run.resume_step(), "commit", "digest")
     assert [row["step"] for row in folder().metrics] == [0, 1, 2]
     assert sorted(f"{f.parent.name}/{f.stem}" for f in run.path.glob("*/*.msgpack")) == [
         "episodes/1",
         "episodes/2",
         "eval/0",
     ]
-    assert json.loads((run.path / "run.json").read_text()) == {"format": 1, "attempts": 2, "exported": None}
+    assert json.loads((run.path / "run.json").read_text()).items() >= {"format": 1, "attempts": 2}.items()
 
 
 @pytest.mark.parametrize(
@@ -52,15 +61,30 @@ def test_another_experiment_does_not_pass_for_a_resume(folder, stopped, change, 
     assert len(folder().metrics) == 4
 
 
+def test_a_resume_keeps_to_the_same_rows_and_model(folder, stopped):
+    assert folder().revision == "commit"
+    folder().check_same_prompts("digest")
+    with pytest.raises(PacelineError, match=r"rows of data\.train have changed"):
+        folder().check_same_prompts("other")
+
+
+def test_a_live_run_is_not_taken_over(stopped, tmp_path):
+    with pytest.raises(PacelineError, match="is being trained right now"):
+        RunFolder(load_config(f"output_dir={tmp_path}"))
+
+
 def test_settings_may_change_while_nothing_has_been_trained(folder):
-    folder().begin_attempt(0)
+    folder().begin_attempt(0, "commit", "digest")
     assert folder("seed=1").resume_step() == 0
 
 
 def test_a_finished_run_whose_checkpoints_were_deleted_is_not_overwritten(folder):
     run = folder()
-    run.begin_attempt(0)
+    run.begin_attempt(0, "commit", "digest")
     run.mark_exported(5)
+    assert not run.has_model(5)
+    run.model.mkdir()
+    (run.model / "config.json").touch()
     assert folder().resume_step() == 5
     with pytest.raises(PacelineError, match="that checkpoint is gone"):
         folder("steps=6").resume_step()
@@ -81,7 +105,7 @@ def test_other_peoples_folders_and_newer_formats_are_left_alone(folder, tmp_path
 def test_the_saved_settings_run_as_a_recipe_and_keep_auto(folder):
     changes = "run_name=1e3", "data.chat_template_kwargs={a: {b: '007'}}", "data.subset=no"
     run = folder(*changes)
-    run.begin_attempt(0)
+    run.begin_attempt(0, "commit", "digest")
     saved = load_config(str(run.path / "config.yaml"))
     assert saved == load_config(f"output_dir={run.path.parent}", "steps=5", *changes)
     assert saved.cluster.placement == "auto"
@@ -95,3 +119,7 @@ def test_where_a_run_lives(monkeypatch, tmp_path):
     assert str(RunFolder(load_config()).path) == f"{tmp_path}/home/paceline-runs/quickstart"
     monkeypatch.setenv("PACELINE_OUTPUT_DIR", str(tmp_path / "set"))
     assert str(RunFolder(load_config()).path) == f"{tmp_path}/set/quickstart"
+    (tmp_path / "working_dir_files").mkdir()
+    monkeypatch.chdir(tmp_path / "working_dir_files")
+    with pytest.raises(PacelineError, match="which Ray deletes"):
+        RunFolder(load_config("output_dir=out"))

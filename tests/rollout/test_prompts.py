@@ -6,7 +6,7 @@ from datasets import Dataset
 
 from policy.errors import PacelineError
 from rollout.config import DataConfig
-from rollout.prompts import Prompts
+from rollout.prompts import Prompts, check_template_kwargs
 from tests.tiny import BOS, make_tokenizer
 
 
@@ -38,6 +38,18 @@ def test_a_string_and_one_message_give_the_same_ids():
 
 def test_chat_template_kwargs_reach_the_template():
     assert prompts([{"prompt": "hi"}], chat_template_kwargs={"enable_thinking": True})[0].text.endswith("a:<think>")
+
+
+def test_a_variable_that_the_template_does_not_use_is_pointed_out(caplog):
+    config = DataConfig(train="rows", chat_template_kwargs={"enable_thinking": True, "enable_thinkng": True})
+    check_template_kwargs(make_tokenizer(), config)
+    (message,) = caplog.messages
+    assert "enable_thinkng does nothing" in message and "Did you mean enable_thinking?" in message
+
+
+def test_the_digest_follows_the_rows():
+    a, b, c = (prompts([{"prompt": "q", "answer": answer}], needs_gold=True).digest for answer in ("1", "1", "2"))
+    assert a == b != c
 
 
 def test_the_limit_counts_the_template_and_what_it_drops(caplog):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from policy.errors import PacelineError
@@ -20,6 +22,14 @@ def test_files_as_people_save_them(tmp_path, content):
     file = tmp_path / "my rows [1].jsonl"
     file.write_bytes(content.encode())
     assert load(file) == ROWS
+
+
+def test_values_stay_as_they_were_written(tmp_path):
+    rows = [{"answer": value} for value in ("007", 8, 1e-12, "true", "2020-01-01", 12345678901234567, "a\u2028b")]
+    (tmp_path / "train.jsonl").write_text(
+        "\n".join(json.dumps(row, ensure_ascii=False) for row in [*rows, {"level": 1}])
+    )
+    assert load(tmp_path) == [row | {"level": None} for row in rows] + [{"answer": None, "level": 1}]
 
 
 def test_a_file_that_changed_is_read_again(tmp_path):
@@ -45,10 +55,11 @@ def test_globs_folders_and_shipped_files(tmp_path):
     [
         ("rows.jsonl", None, "no such file"),
         ("rows.jsonl", b"", "is empty"),
+        ("rows.jsonl", b"\n\n", "is empty"),
         ("rows.jsonl", CLEAN.encode() + b'{"question": "c",}\n', "line 3 of .* is not valid JSON"),
         ("rows.jsonl", CLEAN.encode() + b"3\n", "line 3 of .* is not a JSON object"),
-        ("rows.jsonl", CLEAN.encode("cp1252"), "line 1 of .* is not UTF-8"),
-        ("rows.jsonl", CLEAN.encode("utf-16"), "line 1 of .* is not UTF-8"),
+        ("rows.jsonl", CLEAN.encode("cp1252"), "is not UTF-8"),
+        ("rows.jsonl", CLEAN.encode("utf-16"), "is not UTF-8"),
         ("rows.xlsx", b"PK", "is not a .jsonl file"),
     ],
 )
