@@ -1,5 +1,5 @@
 run_name: quickstart
-steps: 24
+steps: 20
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -13,8 +13,8 @@ rl:
   group_size: 8
 
 optimizer:
-  learning_rate: 2e-5
-  schedule: linear
+  # Faster rates learn the short form sooner, but cost the model some of its arithmetic.
+  learning_rate: 1.1e-5
 
 rollout:
   max_new_tokens: 18
