@@ -1,5 +1,6 @@
 """Loads and checks the model's description, the data and the rewards, before any chip is claimed."""
 
+import logging
 import os
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -15,6 +16,8 @@ from rollout.prompts import Prompts, check_template_kwargs
 from rollout.rewards import BUILT_IN, check_arguments, load_reward
 from rollout.setup import Order, Sampling
 from rollout.sources import load_rows
+
+log = logging.getLogger("paceline")
 
 
 @dataclass(frozen=True)
@@ -91,5 +94,6 @@ def load_inputs(config: Config, revision: str | None = None) -> Inputs:
         )
     # On a cluster the weights are fetched by the hosts that need them, which the driver's does not.
     if model.revision and not has_cluster():
+        log.info(f"Fetching the weights of {model.name}, unless they are in the cache")
         locate_tensors(model.folder(weights=True), model.architecture, model.name)
     return inputs

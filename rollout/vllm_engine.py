@@ -42,6 +42,8 @@ class VllmEngine:
             # The default leaves the temperature out.
             logprobs_mode="processed_logprobs",
             enable_prefix_caching=True,
+            # With it, a request that is preempted for want of KV cache goes on from a wrong token, silently.
+            async_scheduling=False,
             max_model_len=length,
             max_num_seqs=setup.concurrent_episodes,
             max_num_batched_tokens=max(setup.concurrent_episodes, min(2048, setup.concurrent_episodes * length)),
@@ -87,10 +89,6 @@ class VllmEngine:
         return [self._take(request_id) for request_id in list(self._latest)]
 
     def load_weights(self, snapshot: Snapshot) -> None:
-        # The scheduler runs a step ahead of the device. That step must end before its blocks are free.
-        core = self._engine.engine_core.engine_core
-        while core.batch_queue or core.scheduler.has_requests():
-            self._engine.step()
         if not self._llm.reset_prefix_cache():
             raise PacelineError(
                 f"The weight swap to version {snapshot.version} failed: vLLM would not drop its prefix cache, and "

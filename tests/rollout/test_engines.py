@@ -206,3 +206,25 @@ def test_a_prefix_cache_that_will_not_reset_is_an_error(build, model, monkeypatc
     monkeypatch.setattr(engine._llm, "reset_prefix_cache", lambda: False)
     with pytest.raises(PacelineError, match="prefix cache"):
         engine.load_weights(snapshot_of(model))
+
+
+def test_evaluation_and_training_requests_share_a_batch(build, model):
+    engine, outputs = build(), []
+    temperatures = [0.0] * 5 + [0.5] * 9 + [0.0] * 2 + [2.0] * 4
+    for index, temperature in enumerate(temperatures):
+        engine.add(Request(index, PROMPT[: 9 + index // 4], Sampling(3 + index % 5, temperature), (index,)))
+    while len(outputs) < len(temperatures):
+        outputs += engine.step()
+    gaps = {o.id: gap(model, o, PROMPT[: 9 + o.id // 4], temperatures[o.id] or 1.0) for o in outputs}
+    assert {index: value for index, value in gaps.items() if value > 1e-4} == {}
+
+
+@pytest.mark.parametrize("kind", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True)
+def test_answers_that_vllm_preempts_stay_right(build, model, monkeypatch):
+    engine = build(longest_prompt=15, max_new_tokens=8, concurrent_episodes=16, vllm_memory_fraction=0.3)
+    scheduler, preempted = engine._engine.engine_core.engine_core.scheduler, []
+    preempt = scheduler._preempt_request
+    monkeypatch.setattr(scheduler, "_preempt_request", lambda *a, **k: preempted.append(1) or preempt(*a, **k))
+    outputs = generate(engine, Sampling(8, 0.8), [PROMPT[:14]] * 16)
+    assert preempted
+    assert max(gap(model, output, PROMPT[:14], 0.8) for output in outputs) < 1e-4
