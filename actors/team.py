@@ -70,6 +70,9 @@ class Team:
         await self._learner.export.remote(folder)
         await self.finish_saving()
 
+    async def close_scorers(self) -> None:
+        await asyncio.gather(*(actor.close.remote() for actor in self.scorers))
+
     def stop(self) -> None:
         for actor in (self._learner, *self.samplers, *self.scorers):
             ray.kill(actor)

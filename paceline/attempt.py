@@ -64,6 +64,7 @@ async def _run_actors(inputs: Inputs, plan: Plan, folder: RunFolder, recorder: R
             await team.start(*_setups(inputs, plan, folder, start))
             dispatcher = Dispatcher(tasks, team, ledger, inputs.order_for, plan.concurrent_episodes)
             await run_loop(config, team, dispatcher, recorder, start, len(inputs.held_out or ()))
+            await team.close_scorers()
     except ExceptionGroup as faults:
         # A checkpoint that is being written is good, whatever went wrong after it.
         with suppress(RayError):

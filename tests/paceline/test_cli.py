@@ -85,6 +85,7 @@ def test_a_private_run_on_a_terminal_stays_on_loopback_and_leaves_nothing_behind
 
     shown = screen.decode(errors="replace")
     assert driver.returncode == 0, shown
+    assert "Warning" not in shown
     assert len(started) > 5
     assert alive(started) == []
     # Loading a data set also asks the hub's own server for its description.
