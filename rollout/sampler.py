@@ -35,10 +35,6 @@ class Sampler:
         self._ids = count()
         self.version = -1
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._open)
-
     def add(self, order: Order) -> None:
         group = _OpenGroup(order)
         for index in range(order.group_size):

@@ -40,7 +40,7 @@ DEFINING = (
 
 
 class RunFolder:
-    """Nothing is written before `begin_attempt`."""
+    """Opening an existing run locks it. Nothing else is written before `begin_attempt`."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
