@@ -7,20 +7,16 @@ out is a task of its own, which sends `changed` when it ends. `collect` and `eva
 import asyncio
 import time
 from collections.abc import Callable
-from statistics import fmean
-from weakref import WeakKeyDictionary
 
 from actors.faults import Lost, Strikes
 from actors.ledger import Collected, Ledger, Ticket
 from actors.member import Member
+from actors.paces import Paces
 from actors.scoring import Scoring
 from actors.team import Team
 from policy.episodes import Group
 from policy.errors import RewardsFailing
 from rollout.setup import Order
-
-PACE_MEMORY = 0.8
-"""The weight that a sampler's earlier groups keep in its pace."""
 
 
 class Dispatcher:
@@ -37,11 +33,9 @@ class Dispatcher:
         """`check` sees each group as it is scored, and may raise `RewardsFailing`."""
         self._tasks, self._team, self._ledger, self._strikes = tasks, team, ledger, strikes
         self._order_for, self._check, self._changed = order_for, check, team.changed
-        self._capacity = team.plan.sizes.concurrent_episodes
         self.version: int | None = None
         """The newest that tickets may start on."""
-        self._paces: WeakKeyDictionary[Member, float] = WeakKeyDictionary()
-        """Seconds for each token of a group's longest answer. Less work lowers it, so no sampler is starved."""
+        self._paces = Paces[Member](team.plan.sizes.concurrent_episodes)
         self._scoring = Scoring(tasks, team, strikes, most_calls, self._accept)
         self._sampled_at: dict[Ticket, float] = {}
         self._sampling, self._busy_s, self._counted_at = 0, 0.0, 0.0
@@ -93,22 +87,21 @@ class Dispatcher:
             await self._changed.wait()
             if self._interruption:
                 return
-            while self.version is not None and (sampler := self._soonest_done()):
-                if not (ticket := self._ledger.issue(self.version)):
-                    break
-                order = self._order_for(ticket, self._ledger.draw_of(ticket))
-                sampler.episodes += order.group_size
-                self._count_busy(+1)
-                self._tasks.create_task(self._sample(ticket, order, sampler))
+            if self.version is not None:
+                self._hand_out(self.version)
             self._scoring.hand_out()
 
-    def _soonest_done(self) -> Member | None:
-        # Up to twice the capacity, so that a freed slot never waits for the driver.
-        free = [sampler for sampler in self._team.samplers if sampler.episodes < 2 * self._capacity]
-        usual = fmean(self._paces.values()) if self._paces else 1
-        return min(free, key=lambda one: (one.episodes + 1) * self._paces.get(one, usual), default=None)
+    def _hand_out(self, version: int) -> None:
+        ledger, samplers = self._ledger, self._team.samplers
+        while (sampler := self._paces.soonest_done(samplers, ledger.due(version))) and (
+            ticket := ledger.issue(version)
+        ):
+            order = self._order_for(ticket, ledger.draw_of(ticket))
+            self._tasks.create_task(self._sample(ticket, order, sampler, self._paces.turn(sampler)))
+            sampler.episodes += order.group_size
+            self._count_busy(+1)
 
-    async def _sample(self, ticket: Ticket, order: Order, sampler: Member) -> None:
+    async def _sample(self, ticket: Ticket, order: Order, sampler: Member, turn: int) -> None:
         try:
             # It may still be loading. Were that a bar to tickets, the first to finish would get them all.
             await sampler.until(lambda: (sampler.version or 0) >= self._ledger.version_for(ticket))
@@ -119,8 +112,8 @@ class Dispatcher:
             self._ledger.hand_back(ticket)
         else:
             self._sampled_at[ticket] = time.monotonic()
-            pace = (time.monotonic() - began) / max(len(episode.tokens) for episode in group.episodes)
-            self._paces[sampler] = PACE_MEMORY * self._paces.get(sampler, pace) + (1 - PACE_MEMORY) * pace
+            longest = max(len(episode.tokens) for episode in group.episodes)
+            self._paces.add(sampler, (time.monotonic() - began) / (turn * longest))
             steps_done = self._ledger.step_of(ticket) - 1 if ticket.evaluates is None else ticket.evaluates
             self._scoring.add(ticket, group, steps_done)
         sampler.episodes -= order.group_size

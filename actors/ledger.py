@@ -60,6 +60,11 @@ class Ledger:
         self._evaluation += tickets
         return tickets
 
+    def due(self, version: int) -> int:
+        """How many tickets wait for a sampler, once this version is on offer."""
+        allowed = min(self._end, (version + 1 + self.max_lag) * self._per_step)
+        return len(self._evaluation) + len(self._returned) + max(0, allowed - self._next)
+
     def issue(self, version: int) -> Ticket | None:
         """The next ticket that a sampler with this version may start. Evaluation goes first: the loop waits on it."""
         if self._evaluation and self._evaluation[0].evaluates == version:

@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import math
+import time
 from collections.abc import Callable
 
 from actors.faults import Lost, Strikes
@@ -10,6 +11,9 @@ from actors.ledger import Ticket
 from actors.member import Member
 from actors.team import Team
 from policy.episodes import Group
+
+BRIEF_S = 0.2
+"""A call takes at least so long if enough groups wait. With a quick reward, the trip would cost more than the work."""
 
 type Waiting = tuple[bool, int, int, Ticket, Group]
 """In the order in which the loop will need them: whether it is for training, the steps done before it, its number."""
@@ -24,13 +28,10 @@ class Scoring:
         most_calls: int | None,
         scored: Callable[[Ticket, Group], None],
     ) -> None:
-        self._tasks, self._team, self._strikes, self._most_calls, self._scored = (
-            tasks,
-            team,
-            strikes,
-            most_calls,
-            scored,
-        )
+        self._tasks, self._team, self._strikes = tasks, team, strikes
+        self._most_calls, self._scored = most_calls, scored
+        self._brief = 1
+        """The groups that a scorer has lately done in `BRIEF_S`."""
         self._waiting: list[Waiting] = []
         self._calls = 0
         """That the busy scorers may have open."""
@@ -42,8 +43,9 @@ class Scoring:
         scorers, most = self._team.scorers.ready, self._most_calls
         idle = [scorer for scorer in scorers if not scorer.episodes]
         while idle and self._waiting and self._calls != most:
-            # `async` functions gain from many groups at once. Others would only keep them from the next free scorer.
-            count = math.ceil(len(self._waiting) / len(idle)) if self._team.async_rewards else 1
+            share = math.ceil(len(self._waiting) / len(idle))
+            # `async` functions gain from many groups at once. Slow plain ones would keep them from a free scorer.
+            count = share if self._team.async_rewards else min(share, self._brief)
             taken = [heapq.heappop(self._waiting)]
             while len(taken) < count and self._waiting[0][:2] == taken[0][:2]:
                 taken.append(heapq.heappop(self._waiting))
@@ -54,13 +56,17 @@ class Scoring:
             self._tasks.create_task(self._score(scorer, taken, calls))
 
     async def _score(self, scorer: Member, taken: list[Waiting], calls: int) -> None:
+        began = time.monotonic()
         try:
             groups = await scorer.call("score", [group for *_, group in taken], taken[0][1], calls or None)
         except Lost as lost:
+            # One by one, so that a group that kills its scorer is the one that is named.
+            self._brief = 1
             for waiting in taken:
                 await self._strikes.add(str(waiting[3]), lost.fault)
                 heapq.heappush(self._waiting, waiting)
         else:
+            self._brief = max(1, int(len(taken) * BRIEF_S / (time.monotonic() - began)))
             for (*_, ticket, _), group in zip(taken, groups, strict=True):
                 self._strikes.clear(str(ticket))
                 self._scored(ticket, group)

@@ -16,13 +16,14 @@ import typer
 import paceline
 from benchmarks import workloads
 from cluster.connect import connect
+from policy.config import unless_auto
 
 TOKENS, GROUP, WARM_UP = 32, 8, 3
 NAMES = (f"run-{number}" for number in count())
 
 
 def train(folder: Path, steps: int, prompts: int, *settings: str) -> list[dict[str, Any]]:
-    """The rows after the warm-up."""
+    """The rows after the warm-up, which begins once all samplers have started."""
     config = paceline.load_config(
         f"model.name={folder / 'model'}",
         f"data.train={folder / 'rows.jsonl'}",
@@ -33,22 +34,25 @@ def train(folder: Path, steps: int, prompts: int, *settings: str) -> list[dict[s
         f"steps={steps}",
         f"rl.prompts_per_step={prompts}",
         f"rl.group_size={GROUP}",
-        f"rollout.max_new_tokens={TOKENS}",
         "cluster.accelerator=cpu",
         "cluster.placement=split",
         "cluster.check_memory=false",
         *settings,
     )
     with redirect_stdout(StringIO()):
-        return paceline.train(config).metrics[WARM_UP:]
+        rows = paceline.train(config).metrics
+    return [row for row in rows if row["samplers"] == unless_auto(config.cluster.samplers, 1)][WARM_UP:]
 
 
-def step_time(folder: Path, answer_s: float, learn_s: float, steps: int, prompts: int, *settings: str) -> float:
+def step_time(
+    folder: Path, answer_s: float, learn_s: float, steps: int, prompts: int, *settings: str, tokens: int = TOKENS
+) -> float:
     """The mean. The last step is left out: nothing is sampled ahead beside it."""
     from benchmarks.fixed_latency import fixed_latency
 
-    with fixed_latency(answer_s / TOKENS, learn_s):
-        return fmean(row["time/step"] for row in train(folder, steps, prompts, *settings)[:-1])
+    with fixed_latency(answer_s / tokens, learn_s):
+        rows = train(folder, steps, prompts, *settings, f"rollout.max_new_tokens={tokens}")
+    return fmean(row["time/step"] for row in rows[:-1])
 
 
 def overlap(folder: Path) -> None:
@@ -60,15 +64,15 @@ def overlap(folder: Path) -> None:
 def samplers(folder: Path) -> None:
     shared = "rl.max_lag=1", f"rollout.concurrent_episodes={2 * GROUP}"
     one = step_time(folder, 0.5, 0, 6, 32, *shared)
-    many = step_time(folder, 0.5, 0, 24, 32, *shared, "cluster.samplers=16")
+    many = step_time(folder, 0.5, 0, 60, 32, *shared, "cluster.samplers=16")
     print(f"A step takes {one:.3f} s with one sampler and {many:.3f} s with 16: {one / many:.1f} times the throughput")
 
 
 def episodes(folder: Path) -> None:
     shared = "rl.max_lag=1", "cluster.samplers=4", "cluster.scorers=2", "rollout.concurrent_episodes=2048"
-    for seconds in (10, 0):
-        took = step_time(folder, seconds, seconds, 7, 8192 // GROUP, *shared)
-        print(f"8,192 episodes, sampling and learning {seconds} s each: a step takes {took:.2f} s")
+    for seconds, tokens in (10, TOKENS), (0, TOKENS), (30, 512), (0, 512):
+        took = step_time(folder, seconds, seconds, 7, 8192 // GROUP, *shared, tokens=tokens)
+        print(f"8,192 episodes of {tokens} tokens, sampling and learning {seconds} s each: a step takes {took:.2f} s")
 
 
 def memory(folder: Path) -> None:
@@ -109,4 +113,5 @@ def main(parts: Annotated[list[str] | None, typer.Argument(help=f"Only these of 
             PARTS[name](Path(scratch))
 
 
-typer.run(main)
+if __name__ == "__main__":
+    typer.run(main)

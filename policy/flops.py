@@ -1,6 +1,7 @@
 """The arithmetic that a model needs for some tokens: its matrix products and its attention, and no padding."""
 
 from collections.abc import Iterable
+from functools import cache
 
 from policy.architecture import Architecture
 from policy.parameters import parameters
@@ -8,7 +9,7 @@ from policy.parameters import parameters
 
 def forward_flops(arch: Architecture, prompt: int, answers: Iterable[int]) -> int:
     """For one prompt, computed once, and answers of these lengths. A backward pass costs twice as much again."""
-    per_token = 2 * arch.layers * sum(p.elements() for p in parameters(arch) if p.layers and len(p.shape) == 2)
+    per_token = _products(arch)
     # A query meets each earlier key, and then each earlier value.
     per_pair = 4 * arch.layers * arch.heads * arch.head_size
 
@@ -18,3 +19,8 @@ def forward_flops(arch: Architecture, prompt: int, answers: Iterable[int]) -> in
     # An answer's last token is predicted, and predicts nothing.
     each = [up_to(prompt + length - 1) - up_to(prompt) + 2 * length * arch.vocab * arch.hidden for length in answers]
     return up_to(prompt) + sum(each) if each else 0
+
+
+@cache
+def _products(arch: Architecture) -> int:
+    return 2 * arch.layers * sum(p.elements() for p in parameters(arch) if p.layers and len(p.shape) == 2)

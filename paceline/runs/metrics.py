@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -34,11 +33,12 @@ def reward_metrics(groups: Sequence[Group]) -> Row:
 
 
 def step_metrics(step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Row:
+    episodes = [episode for group in groups for episode in group.episodes]
     return reward_metrics(groups) | {
         "reward/zero_variance": fmean(not any(group) for group in advantages),
         # Tokens are drawn from the whole distribution, so this is an unbiased estimate.
-        "entropy": -fmean(chain.from_iterable(e.logprobs for group in groups for e in group.episodes)),
-        "lag/max": max(step - 1 - episode.version for group in groups for episode in group.episodes),
+        "entropy": -sum(sum(e.logprobs) for e in episodes) / sum(len(e.logprobs) for e in episodes),
+        "lag/max": max(step - 1 - episode.version for episode in episodes),
     }
 
 

@@ -18,7 +18,9 @@ def drain(ledger, version):
 @pytest.mark.parametrize(("max_lag", "tickets"), [(0, 2), (1, 4), (4, 6)])
 def test_max_lag_decides_how_far_sampling_runs_ahead(max_lag, tickets):
     ledger = Ledger(start=0, steps=3, prompts_per_step=2, max_lag=max_lag)
+    assert ledger.due(0) == tickets
     assert drain(ledger, 0) == [Ticket(number) for number in range(tickets)]
+    assert ledger.due(0) == 0
 
 
 def test_a_resume_issues_again_all_that_came_after_the_checkpoint():
@@ -39,6 +41,7 @@ def test_a_ticket_that_is_handed_back_goes_out_again_first():
     (evaluation,) = ledger.open_evaluation(0, prompts=1)
     for ticket in reversed(drain(ledger, 0)):
         ledger.hand_back(ticket)
+    assert ledger.due(0) == 3
     assert drain(ledger, 0) == [evaluation, Ticket(0), Ticket(1)]
     ledger.hand_back(Ticket(1))
     assert drain(ledger, 1) == [Ticket(1), Ticket(2), Ticket(3)]

@@ -9,6 +9,7 @@ from collections import Counter
 import psutil
 import pytest
 
+from actors.scoring import Scoring
 from benchmarks.fixed_latency import fixed_latency
 from paceline import PacelineError
 from paceline.runs.recorder import Recorder
@@ -51,6 +52,26 @@ def test_a_slow_sampler_gets_less_work(train, tmp_path):
     ((slow,),) = notes(tmp_path, "slow")
     last_steps = Counter(pid for ticket, pid, _ in notes(tmp_path, "orders") if ticket >= 48)
     assert last_steps.total() == 32 and 0 < last_steps[slow] <= 12
+
+
+@pytest.mark.parametrize(("reward", "together"), [("quick", True), ("slow", False)])
+def test_a_scorer_takes_several_groups_at_once_only_if_the_reward_is_quick(
+    train, tmp_path, monkeypatch, reward, together
+):
+    pause = 0 if reward == "quick" else 0.25
+    (tmp_path / "timed.py").write_text(
+        f"import time\ndef f(completions):\n    time.sleep({pause})\n    return [0, 1] * 2"
+    )
+    score, sizes = Scoring._score, []
+
+    def noting(self, scorer, taken, calls):
+        sizes.append(len(taken))
+        return score(self, scorer, taken, calls)
+
+    monkeypatch.setattr(Scoring, "_score", noting)
+    result = train("steps=2", "rl.prompts_per_step=8", "rl.group_size=4", f"rewards.functions={tmp_path}/timed.py:f")
+    assert sum(sizes) == 16 and (max(sizes) > 1) == together
+    assert [row["reward/mean"] for row in result.metrics] == [0.5, 0.5]
 
 
 def test_a_sampler_whose_work_stops_is_replaced(train, capsys):
