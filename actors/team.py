@@ -23,8 +23,6 @@ from cluster.layout import Seat
 from cluster.placement import JOIN_S, Reservation, joined
 from cluster.plan import Plan
 from learner.setup import LearnerSetup
-from policy.episodes import Group
-from policy.errors import PacelineError
 from rollout.setup import SamplerSetup, ScorerSetup
 
 
@@ -225,17 +223,3 @@ async def working_team(
     finally:
         if team:
             team.close()
-
-
-async def score_once(setup: ScorerSetup, group: Group, hang_s: float) -> Group:
-    """On a scorer of its own, wherever there is room, so that it needs none of the run's hosts."""
-    scorer = Member("the scorer that tries the rewards", ScorerActor, {"num_cpus": 0}, hang_s)
-    try:
-        await scorer.call("start", setup)
-        (scored,) = await scorer.call("score", [group], 0, 1)
-        await scorer.call("close")
-        return scored
-    except Lost as lost:
-        raise PacelineError(f"Before any chip was claimed, {lost} Check rewards.functions.") from None
-    finally:
-        scorer.end()

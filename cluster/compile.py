@@ -10,7 +10,7 @@ from pebble import ProcessExpired, ProcessPool
 
 from cluster.devices import CHIP_BOUNDS, keep_off_accelerators
 from cluster.plan import Plan
-from cluster.request import Request
+from cluster.workload import Workload
 from learner.config import OptimizerConfig
 from policy.errors import PacelineError
 
@@ -26,15 +26,18 @@ class Compiled:
         return max(self.peaks.values())
 
 
-def compile_step(request: Request, plan: Plan, optimizer: OptimizerConfig) -> Compiled:
+def check_compiler(plan: Plan) -> None:
     if plan.chip.platform != "tpu":
         raise PacelineError(f"--compile is for TPUs, and the accelerator is {plan.chip.name}. Leave it out.")
     if not importlib.util.find_spec("libtpu"):
         raise PacelineError("--compile needs libtpu, which exists for Linux on x86. Run pip install '.[compile]'.")
+
+
+def compile_step(workload: Workload, plan: Plan, optimizer: OptimizerConfig) -> Compiled:
     # In a process of its own, since the compiler aborts on a program that it cannot handle.
     with tempfile.TemporaryDirectory() as logs, ProcessPool(1, context=multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.schedule(_compile, [request, plan, optimizer, logs]).result()
+            return pool.schedule(_compile, [workload, plan, optimizer, logs]).result()
         except ProcessExpired as error:
             raise PacelineError(
                 f"The TPU compiler crashed (exit code {error.exitcode}), as it would on the chips. Try another "
@@ -44,7 +47,7 @@ def compile_step(request: Request, plan: Plan, optimizer: OptimizerConfig) -> Co
             pool.stop()
 
 
-def _compile(request: Request, plan: Plan, optimizer: OptimizerConfig, logs: str) -> Compiled:
+def _compile(workload: Workload, plan: Plan, optimizer: OptimizerConfig, logs: str) -> Compiled:
     keep_off_accelerators()
     # So that libtpu asks no metadata server, and takes no lock from a run on this machine.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", ALLOW_MULTIPLE_LIBTPU_LOAD="1", TPU_LOG_DIR=logs)
@@ -64,12 +67,12 @@ def _compile(request: Request, plan: Plan, optimizer: OptimizerConfig, logs: str
     bounds = CHIP_BOUNDS[chips]
     shape = part.topology if part.hosts > 1 else "x".join(map(str, bounds[: plan.chip.axes]))
     described = topologies.get_topology_desc(f"{plan.chip.name}:{shape}", "tpu", chips_per_host_bounds=bounds)
-    arch, mesh = request.arch, make_mesh(described.devices, request.learner.tensor_parallel)
+    arch, mesh = workload.arch, make_mesh(described.devices, workload.learner.tensor_parallel)
 
-    longest = request.longest_episode
+    longest = workload.longest_episode
     row = row_shape(choose_kernel(mesh, arch, plan.dtype), plan.sizes.micro_batch_tokens, longest, longest)
-    objective, remat, lora = request.rl.objective, plan.sizes.remat, request.model.lora
-    program = Program(arch, mesh, plan.dtype, row, request.rollout.temperature, objective, remat, lora)
+    objective, remat, lora = workload.rl.objective, plan.sizes.remat, workload.model.lora
+    program = Program(arch, mesh, plan.dtype, row, workload.rollout.temperature, objective, remat, lora)
     programs = Programs(arch, mesh, plan.dtype, optimizer, lora)
     try:
         gradient = programs.lower_gradient(program).compile()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cluster.chips import GIB, Machine, Platform
 from cluster.layout import Layout
 from cluster.memory import BYTES, MASTER_BYTES
-from cluster.request import Request
+from cluster.workload import Workload
 from policy.config import Dtype
 from policy.parameters import elements
 from policy.source import EXPORT_FILE_BYTES
@@ -36,10 +36,10 @@ def unknown_needs(machine: Machine) -> HostNeeds:
     return HostNeeds(usable_memory(machine) // 3, usable_memory(machine) // 3, 30 * GIB)
 
 
-def host_needs(request: Request, layout: Layout, host: int, dtype: Dtype, platform: Platform) -> HostNeeds:
+def host_needs(workload: Workload, layout: Layout, host: int, dtype: Dtype, platform: Platform) -> HostNeeds:
     ranks, samplers = len(layout.learner), layout.samplers_by_host[host]
-    weights, learned = elements(request.arch), elements(request.arch, lora=request.model.lora)
-    learns, scorers = host < ranks, request.cluster.scorers
+    weights, learned = elements(workload.arch), elements(workload.arch, lora=workload.model.lora)
+    learns, scorers = host < ranks, workload.cluster.scorers
     snapshot = weights * BYTES[dtype]
     processes = 1 if layout.placement == "fused" else learns + samplers
     memory, disk = processes * PROCESS_BYTES[platform], GIB

@@ -10,18 +10,20 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.chips import Slice
+from cluster.config import WAIT_MINUTES
 from cluster.connect import autoscaled, live_nodes
 from cluster.devices import Grant, Rank, host_corner, libtpu_environment
-from cluster.hardware import ACCELERATOR, ROLE, SLICE_NAME, TOPOLOGY, WORKER_ID, Node, describe, name_of
 from cluster.layout import Seat
+from cluster.nodes import ACCELERATOR, ROLE, SLICE_NAME, TOPOLOGY, WORKER_ID, Node, describe, name_of
 from cluster.plan import Plan
+from policy.config import Auto, unless_auto
 from policy.errors import PacelineError
 
 log = logging.getLogger("paceline")
@@ -41,13 +43,26 @@ class _Host:
 
 
 class Reservation:
-    def __init__(self, plan: Plan, wait_minutes: float) -> None:
-        self._plan, self._wait_minutes = plan, wait_minutes
+    """As a context, it holds the hosts."""
+
+    def __init__(self, plan: Plan, wait_minutes: Auto | float) -> None:
+        self._plan, self._wait_minutes = plan, unless_auto(wait_minutes, WAIT_MINUTES)
         self._groups: list[PlacementGroup] = []
         self._hosts: list[_Host] = []
         self._sampler_hosts: list[PlacementGroup] = []
         """Of the samplers' own group. If such a host is lost, Ray looks for another by itself."""
         self._autoscaled = False
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.reserve()
+        except BaseException:
+            self.release()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.release()
 
     async def reserve(self) -> None:
         """Returns once the learner and a sampler have hosts. What is asked for is what makes an autoscaler add them."""
@@ -161,10 +176,8 @@ class Reservation:
 
     async def _receive(self, group: PlacementGroup, wanted: str) -> list[_Host]:
         await self.wait(lambda: _is_placed(group), wanted)
-        nodes, placed = (
-            {node["NodeID"]: node for node in ray.nodes()},
-            placement_group_table(group)["bundles_to_node_id"],
-        )
+        nodes = {node["NodeID"]: node for node in ray.nodes()}
+        placed = placement_group_table(group)["bundles_to_node_id"]
         return [_Host(group, bundle, nodes[node]) for bundle, node in sorted(placed.items())]
 
 

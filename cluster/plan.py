@@ -8,8 +8,8 @@ from cluster.hardware import Hardware
 from cluster.layout import Layout, lay_out
 from cluster.memory import DeviceMemory
 from cluster.needs import HostNeeds, host_needs, usable_memory
-from cluster.request import Request
 from cluster.sizing import Sizes, choose_sizes
+from cluster.workload import Workload
 from policy.architecture import Architecture
 from policy.config import Dtype, unless_auto
 from policy.errors import PacelineError
@@ -44,16 +44,16 @@ class Plan:
         return sum(map(self.layout.chips_used, range(self.layout.hosts)))
 
 
-def make_plan(request: Request, hardware: Hardware) -> Plan:
+def make_plan(workload: Workload, hardware: Hardware) -> Plan:
     """Whether it fits in memory is for `check_fit` to say, so that a plan that does not can still be shown."""
-    arch, chip, tensor = request.arch, hardware.chip, request.learner.tensor_parallel
-    layout = lay_out(hardware, request.cluster, tensor, request.rollout.tensor_parallel)
-    dtype: Dtype = unless_auto(request.model.dtype, "float32" if chip.platform == "cpu" else "bfloat16")
-    engine: Literal["jax", "vllm"] = unless_auto(request.rollout.engine, "vllm" if chip.platform == "tpu" else "jax")
-    if layout.placement == "fused" and request.rl.max_lag:
+    arch, chip, tensor = workload.arch, hardware.chip, workload.learner.tensor_parallel
+    layout = lay_out(hardware, workload.cluster, tensor, workload.rollout.tensor_parallel)
+    dtype: Dtype = unless_auto(workload.model.dtype, "float32" if chip.platform == "cpu" else "bfloat16")
+    engine: Literal["jax", "vllm"] = unless_auto(workload.rollout.engine, "vllm" if chip.platform == "tpu" else "jax")
+    if layout.placement == "fused" and workload.rl.max_lag:
         raise PacelineError(
-            f"rl.max_lag={request.rl.max_lag} needs cluster.placement=split: in fused, which one chip implies, learner "
-            "and sampler take turns. Use rl.max_lag=0."
+            f"rl.max_lag={workload.rl.max_lag} needs cluster.placement=split: in fused, which one chip implies, "
+            "learner and sampler take turns. Use rl.max_lag=0."
         )
     _check_tensor_parallel("learner.tensor_parallel", tensor, arch, may_repeat=False)
     if (devices := layout.learner_chips * chip.devices) % tensor:
@@ -65,16 +65,16 @@ def make_plan(request: Request, hardware: Hardware) -> Plan:
     may_repeat = engine == "jax" or arch.family == "llama"
     _check_tensor_parallel("rollout.tensor_parallel", layout.sampler_devices, arch, may_repeat)
     if engine == "vllm":
-        _check_vllm(chip, arch, request.model.name)
-    elif request.rollout.vllm_memory_fraction:
+        _check_vllm(chip, arch, workload.model.name)
+    elif workload.rollout.vllm_memory_fraction:
         raise PacelineError("rollout.vllm_memory_fraction is set, but the engine is jax. Unset it.")
 
-    scorers, sizes = request.cluster.scorers, choose_sizes(request, hardware, layout, engine, dtype)
-    needs = tuple(host_needs(request, layout, host, dtype, chip.platform) for host in range(layout.hosts))
+    scorers, sizes = workload.cluster.scorers, choose_sizes(workload, hardware, layout, engine, dtype)
+    needs = tuple(host_needs(workload, layout, host, dtype, chip.platform) for host in range(layout.hosts))
     return Plan(hardware, layout, scorers, dtype, engine, sizes, needs)
 
 
-def check_fit(request: Request, plan: Plan) -> None:
+def check_fit(workload: Workload, plan: Plan) -> None:
     hardware, layout, memory = plan.hardware, plan.layout, plan.sizes.memory
     for role, used in memory.items():
         if hardware.device_bytes and used.peak > hardware.device_bytes:
@@ -85,7 +85,7 @@ def check_fit(request: Request, plan: Plan) -> None:
     if not plan.sizes.cached_episodes:
         raise PacelineError(
             f"With rollout.vllm_memory_fraction={plan.sizes.vllm_memory_fraction}, the weights leave vLLM no KV cache "
-            f"for one episode of {request.longest_episode} tokens."
+            f"for one episode of {workload.longest_episode} tokens."
         )
     if hardware.host_bytes and not hardware.slice:
         counts = {"sampler": len(layout.samplers) * layout.sampler_devices}

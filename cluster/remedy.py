@@ -8,7 +8,7 @@ from typing import Any
 from cluster.chips import CHIPS, GIB, GPU_SHARE, slice_of
 from cluster.hardware import Hardware, declared_hardware
 from cluster.plan import Plan, check_fit, make_plan
-from cluster.request import Request
+from cluster.workload import Workload
 from policy.errors import PacelineError
 
 type Changes = dict[str, Any]
@@ -33,21 +33,21 @@ SHAPES: list[Changes] = [
 ]
 
 
-def checked_plan(request: Request, hardware: Hardware) -> Plan:
+def checked_plan(workload: Workload, hardware: Hardware) -> Plan:
     try:
-        plan = make_plan(request, hardware)
-        if request.cluster.check_memory:
-            check_fit(request, plan)
+        plan = make_plan(workload, hardware)
+        if workload.cluster.check_memory:
+            check_fit(workload, plan)
     except PacelineError as error:
-        raise PacelineError(f"{error}{_advice(request, hardware)}") from None
+        raise PacelineError(f"{error}{_advice(workload, hardware)}") from None
     return plan
 
 
-def _advice(request: Request, hardware: Hardware) -> str:
+def _advice(workload: Workload, hardware: Hardware) -> str:
     # The embedded engine is slow on a TPU, so more chips come first, if they help.
     for engine, moved, shape in itertools.product(("auto", "jax"), _other_hardware(hardware), SHAPES):
-        if _works(request, hardware, tried := moved | {"rollout.engine": engine} | shape | NEUTRAL):
-            changes = _fewest(request, hardware, tried)
+        if _works(workload, hardware, tried := moved | {"rollout.engine": engine} | shape | NEUTRAL):
+            changes = _fewest(workload, hardware, tried)
             words = (f"{key}={'null' if value is None else value}" for key, value in changes.items())
             return f"\nThis change works: {' '.join(words)}"
     return "\nNo other layout fits either. Use a smaller model, or shorter prompts and answers." * bool(hardware.slice)
@@ -63,17 +63,17 @@ def _other_hardware(hardware: Hardware) -> Iterator[Changes]:
                     yield {"cluster.accelerator": chip.name, "cluster.topology": topology}
 
 
-def _fewest(request: Request, hardware: Hardware, changes: Changes) -> Changes:
-    changes = {key: value for key, value in changes.items() if request.setting(key) != value}
+def _fewest(workload: Workload, hardware: Hardware, changes: Changes) -> Changes:
+    changes = {key: value for key, value in changes.items() if workload.setting(key) != value}
     for key in list(changes):
-        if _works(request, hardware, rest := {other: value for other, value in changes.items() if other != key}):
+        if _works(workload, hardware, rest := {other: value for other, value in changes.items() if other != key}):
             changes = rest
     return changes
 
 
-def _works(request: Request, hardware: Hardware, changes: Changes) -> bool:
-    changed = request.changed(changes)
-    before, after = request.cluster, changed.cluster
+def _works(workload: Workload, hardware: Hardware, changes: Changes) -> bool:
+    changed = workload.changed(changes)
+    before, after = workload.cluster, changed.cluster
     try:
         if (after.accelerator, after.topology) != (before.accelerator, before.topology):
             if hardware.chip.platform == "gpu" and hardware.device_bytes:

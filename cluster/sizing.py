@@ -8,7 +8,7 @@ from typing import Any
 from cluster.hardware import Hardware
 from cluster.layout import Layout
 from cluster.memory import DeviceMemory, learner_memory, sampler_memory
-from cluster.request import Request
+from cluster.workload import Workload
 from policy.config import Dtype, unless_auto
 
 HEADROOM = 0.85
@@ -30,21 +30,21 @@ class Sizes:
     """For `learner` and `sampler`, or for `both` where they share their devices."""
 
 
-def choose_sizes(request: Request, hardware: Hardware, layout: Layout, engine: str, dtype: Dtype) -> Sizes:
-    chip, longest, tensor = hardware.chip, request.longest_episode, request.learner.tensor_parallel
+def choose_sizes(workload: Workload, hardware: Hardware, layout: Layout, engine: str, dtype: Dtype) -> Sizes:
+    chip, longest, tensor = hardware.chip, workload.longest_episode, workload.learner.tensor_parallel
     on_cpu, capacity = chip.platform == "cpu", hardware.device_bytes
     rows = layout.learner_chips * chip.devices // tensor
 
     def learner(tokens: int, remat: bool) -> DeviceMemory:
-        options: dict[str, Any] = {"remat": remat, "reference": request.rl.kl_weight > 0, "lora": request.model.lora}
+        options: dict[str, Any] = {"remat": remat, "reference": workload.rl.kl_weight > 0, "lora": workload.model.lora}
         return learner_memory(
-            request.arch, chip.platform, dtype, fsdp=rows, tensor=tensor, tokens=max(tokens, longest), **options
+            workload.arch, chip.platform, dtype, fsdp=rows, tensor=tensor, tokens=max(tokens, longest), **options
         )
 
     def sampler(episodes: int) -> DeviceMemory:
-        sizes = {"group": request.rl.group_size, "prompt": request.longest_prompt, "devices": layout.sampler_devices}
+        sizes = {"group": workload.rl.group_size, "prompt": workload.longest_prompt, "devices": layout.sampler_devices}
         return sampler_memory(
-            request.arch, engine, dtype, episodes=episodes, answer=request.rollout.max_new_tokens, **sizes
+            workload.arch, engine, dtype, episodes=episodes, answer=workload.rollout.max_new_tokens, **sizes
         )
 
     def with_sampler(ours: DeviceMemory, theirs: DeviceMemory) -> DeviceMemory:
@@ -56,17 +56,17 @@ def choose_sizes(request: Request, hardware: Hardware, layout: Layout, engine: s
         return max(size, least)
 
     # The sampler chooses first, beside the smallest learner: small micro-batches cost less speed than few answers.
-    smallest = learner(unless_auto(request.learner.micro_batch_tokens, longest), request.learner.remat is not False)
+    smallest = learner(unless_auto(workload.learner.micro_batch_tokens, longest), workload.learner.remat is not False)
     # Not divided among the samplers: on a CPU the batch's size shows in the last bits of a logprob.
-    episodes = min(request.episodes, 32 if on_cpu else 256)
+    episodes = min(workload.episodes, 32 if on_cpu else 256)
     if engine == "jax":
         episodes = largest(episodes, 1, lambda n: smallest.beside(sampler(n)) if layout.shared else sampler(n))
-    episodes = cached = unless_auto(request.rollout.concurrent_episodes, episodes)
-    sampling, fraction = sampler(episodes), request.rollout.vllm_memory_fraction or (0.3 if layout.shared else 0.9)
+    episodes = cached = unless_auto(workload.rollout.concurrent_episodes, episodes)
+    sampling, fraction = sampler(episodes), workload.rollout.vllm_memory_fraction or (0.3 if layout.shared else 0.9)
     if engine == "vllm" and capacity:
         # vLLM fills its share with KV cache, and lets episodes wait if that holds too few.
         each, bare = sampling.kv_cache // episodes, replace(sampling, kv_cache=0)
-        if not request.rollout.vllm_memory_fraction:
+        if not workload.rollout.vllm_memory_fraction:
             room = HEADROOM * capacity - smallest.beside(bare).peak if layout.shared else 0.97 * capacity - bare.peak
             wanted = sampling.kv_cache if layout.shared else 0.9 * capacity - bare.weights
             fraction = math.ceil(1000 * (bare.weights + max(each, min(room, wanted))) / capacity - 1e-6) / 1000
@@ -75,22 +75,22 @@ def choose_sizes(request: Request, hardware: Hardware, layout: Layout, engine: s
 
     if on_cpu:
         # Its attention is dense, so rows are short. One that just holds a group has no padding and no prompt twice.
-        group = request.longest_prompt + request.rl.group_size * (request.rollout.max_new_tokens - 1)
+        group = workload.longest_prompt + workload.rl.group_size * (workload.rollout.max_new_tokens - 1)
         most = least = math.ceil(group / 8) * 8 if 128 <= group <= 512 else 256
     else:
         # At least four passes of the longest possible update, so that one of short answers is not mostly padding.
-        most = 1 << min(13, (request.episodes // request.rl.mini_batches * longest // (4 * rows)).bit_length())
+        most = 1 << min(13, (workload.episodes // workload.rl.mini_batches * longest // (4 * rows)).bit_length())
         least = math.ceil(longest / 128) * 128
 
     def learning(tokens: int, remat: bool) -> DeviceMemory:
         return with_sampler(learner(tokens, remat), sampling)
 
     # Leaving remat out is worth a smaller micro-batch, but not one that leaves the chips waiting for each other.
-    without = learning(unless_auto(request.learner.micro_batch_tokens, min(most, EFFICIENT_TOKENS)), False).peak
+    without = learning(unless_auto(workload.learner.micro_batch_tokens, min(most, EFFICIENT_TOKENS)), False).peak
     # A CPU's memory is also the samplers', Ray's and everything else's.
     room = (hardware.host_bytes or 0) / 3 / (rows * tensor) if on_cpu else HEADROOM_WITHOUT_REMAT * (capacity or 0)
-    remat = unless_auto(request.learner.remat, without > room)
-    tokens = unless_auto(request.learner.micro_batch_tokens, largest(most, least, lambda n: learning(n, remat)))
+    remat = unless_auto(workload.learner.remat, without > room)
+    tokens = unless_auto(workload.learner.micro_batch_tokens, largest(most, least, lambda n: learning(n, remat)))
     used = learning(tokens, remat)
     memory = {"both": used} if layout.shared else {"learner": used, "sampler": sampling}
     return Sizes(tokens, remat, episodes, fraction, cached, memory)

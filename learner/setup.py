@@ -6,9 +6,6 @@ from learner.config import OptimizerConfig, RLConfig
 from policy.config import Dtype, Lora
 from policy.source import ModelSource
 
-MARKER = "commit_success.txt"
-"""Orbax's. A checkpoint is whole once it holds this file."""
-
 
 @dataclass(frozen=True)
 class LearnerSetup:

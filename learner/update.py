@@ -66,10 +66,8 @@ class Learner:
         step, rl = self.version + 1, self.setup.rl
         while self._compiling:
             self._compiling.pop().result()
-        by_group, rate = (
-            advantages(groups, self._objective),
-            learning_rate(self.setup.optimizer, step, self.setup.steps),
-        )
+        by_group = advantages(groups, self._objective)
+        rate = learning_rate(self.setup.optimizer, step, self.setup.steps)
         parts = self.mini_batches(groups, by_group)
         # The first update measures its own π_old as it goes. For the others it must be done before the weights move.
         olds = [[], *(self._measure(part, moved) for part in parts[1:])]

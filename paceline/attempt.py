@@ -8,7 +8,6 @@ from actors.dispatch import Dispatcher
 from actors.faults import Lost, Strikes
 from actors.ledger import Ledger
 from actors.team import Team, working_team
-from cluster.config import WAIT_MINUTES
 from cluster.connect import draining_nodes
 from cluster.placement import Reservation
 from cluster.plan import Plan
@@ -19,7 +18,6 @@ from paceline.runs.recorder import Recorder
 from paceline.saving import Saver
 from paceline.setups import setups_for
 from paceline.stopping import Stop, Stopped
-from policy.config import unless_auto
 from policy.errors import RewardsFailing
 
 log = logging.getLogger("paceline")
@@ -40,29 +38,27 @@ class Attempt:
     async def run(self, strikes: Strikes, stop: Stop) -> None:
         """Raises `Lost` if the learner was."""
         folder = self._folder
-        hosts = Reservation(self.plan, unless_auto(self._inputs.config.cluster.wait_minutes, WAIT_MINUTES))
+        setups = setups_for(
+            self._inputs,
+            self.plan,
+            checkpoints=str(folder.checkpoints),
+            start=self._start,
+            compiled=str(folder.compiled),
+            attempt=folder.attempt,
+        )
+        self.recorder.progress.show("waiting for hosts")
         try:
-            self.recorder.progress.show("waiting for hosts")
-            await hosts.reserve()
-            for line in hosts.describe():
-                log.info(line)
-            self.recorder.progress.show("starting")
-            setups = setups_for(
-                self._inputs,
-                self.plan,
-                checkpoints=str(folder.checkpoints),
-                start=self._start,
-                compiled=str(folder.compiled),
-                attempt=folder.attempt,
-            )
-            async with working_team(self.plan, hosts, setups, strikes, self._before_the_end) as (tasks, self.team):
-                tasks.create_task(self._follow_cluster(self.team, stop))
-                await self._train(tasks, self.team, strikes)
+            async with Reservation(self.plan, self._inputs.config.cluster.wait_minutes) as hosts:
+                for line in hosts.describe():
+                    log.info(line)
+                self.recorder.progress.show("starting")
+                async with working_team(self.plan, hosts, setups, strikes, self._before_the_end) as (tasks, self.team):
+                    tasks.create_task(self._follow_cluster(self.team, stop))
+                    await self._train(tasks, self.team, strikes)
         finally:
             self._dispatcher = None
             if self._saver:
                 self._saver.abandon()
-            hosts.release()
 
     def interrupt(self) -> bool:
         """Has the loop save and raise `Stopped`. False if it has not begun, and so has nothing to save."""

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from cluster.config import ClusterConfig
 from learner.config import CheckpointConfig, LearnerConfig, OptimizerConfig, RLConfig
 from policy.config import ModelConfig, Section, as_list, unless_auto
-from rollout.config import AdapterConfig, DataConfig, EvalConfig, RewardsConfig, RolloutConfig
+from rollout.config import CompatConfig, DataConfig, EvalConfig, RewardsConfig, RolloutConfig
 
 
 class Config(Section):
@@ -39,7 +39,7 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
-    adapter: AdapterConfig = AdapterConfig()
+    compat: CompatConfig = CompatConfig()
 
     @field_validator("run_name")
     @classmethod

@@ -7,7 +7,8 @@ from paceline.config import Config
 from paceline.importers import maxtext, trl
 from paceline.importers.maxtext_command import gather
 from paceline.importers.output import as_notice, as_recipe
-from paceline.recipe import config_from, is_only_ours, mix_in
+from paceline.keys import config_from
+from paceline.recipe import is_only_ours, mix_in
 from paceline.settings_file import read_yaml
 from policy.errors import PacelineError
 

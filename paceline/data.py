@@ -1,7 +1,7 @@
 """From the `data` settings to the prompts to train and to evaluate on."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from copy import copy
 from functools import partial
 from itertools import chain, zip_longest
@@ -13,8 +13,9 @@ from rollout.chat import Chat
 from rollout.formats import Row
 from rollout.intake import Intake
 from rollout.prompts import Prompts
-from rollout.rewards import check_arguments, describe_error, load_function
+from rollout.rewards import check_arguments
 from rollout.sources import open_source
+from rollout.user_files import describe_error, load_function
 
 log = logging.getLogger("paceline")
 
@@ -47,9 +48,7 @@ def read_prompts(config: Config, rows: dict[str, Iterator[Row]], chat: Chat) -> 
         own = _transformed(config, setting, own, chat) if data.transform else own
         limit = config.eval.prompts if setting == "data.eval" else None
         prompts = Intake(setting, chat, data, config.rewards).read(own, limit)
-        # An adapter adds arguments of its own.
-        for entry in [] if config.adapter.module else config.rewards.functions:
-            check_arguments(entry, prompts.columns, setting)
+        check_columns(config, prompts.columns, setting)
         found[setting] = prompts.without_duplicates() if data.drop_duplicates else prompts
         if dropped := len(prompts) - len(found[setting]):
             log.info(f"{setting}: dropped the {dropped:,} duplicates")
@@ -76,12 +75,18 @@ def read_prompts(config: Config, rows: dict[str, Iterator[Row]], chat: Chat) -> 
     return found
 
 
+def check_columns(config: Config, columns: Collection[str], setting: str) -> None:
+    # Another trainer's wrapper adds arguments of its own.
+    for entry in [] if config.compat.module else config.rewards.functions:
+        check_arguments(entry, columns, setting)
+
+
 def _transformed(config: Config, setting: str, rows: Iterator[Row], chat: Chat) -> Iterator[Row]:
     entry, dropped = str(config.data.transform), 0
     function = load_function("data.transform", entry)
     tokenizer: Any = copy(chat.tokenizer)
     tokenizer.apply_chat_template = partial(tokenizer.apply_chat_template, **config.data.chat_template_kwargs)
-    function = config.adapter.adapt("transform", function, tokenizer=tokenizer, held_out=setting == "data.eval")
+    function = config.compat.wrap("transform", function, tokenizer=tokenizer, held_out=setting == "data.eval")
     for row in rows:
         try:
             columns = function(row.columns)

@@ -7,11 +7,11 @@ from contextlib import closing
 from typing import Any
 
 from actors.faults import Lost, Strikes
-from actors.team import score_once
+from actors.trial import score_once
 from cluster.connect import autoscaled, live_nodes
-from cluster.hardware import peak_tflops
+from cluster.nodes import peak_tflops
 from cluster.plan import Plan
-from cluster.request import Request
+from cluster.workload import Workload
 from paceline.attempt import Attempt
 from paceline.control.channel import listening
 from paceline.control.status import status_of
@@ -32,8 +32,8 @@ DYING_S = 1
 
 
 class Driver:
-    def __init__(self, inputs: Inputs, request: Request, plan: Plan, folder: RunFolder, run_log: RunLog) -> None:
-        self._inputs, self._request, self._plan, self._folder, self._run_log = inputs, request, plan, folder, run_log
+    def __init__(self, inputs: Inputs, workload: Workload, plan: Plan, folder: RunFolder, run_log: RunLog) -> None:
+        self._inputs, self._workload, self._plan, self._folder, self._run_log = inputs, workload, plan, folder, run_log
         self._config, self._strikes = inputs.config, Strikes()
         self._attempt: Attempt | None = None
 
@@ -96,8 +96,8 @@ class Driver:
         """To `paceline scale`, and with no counts to `paceline status`."""
         assert self._attempt
         if counts:
-            request = self._request.changed({f"cluster.{role}": count for role, count in counts.items()})
-            self._plan = self._attempt.plan = rescaled(request, self._plan, live_nodes(), autoscaled())
-            self._request = request
+            workload = self._workload.changed({f"cluster.{role}": count for role, count in counts.items()})
+            self._plan = self._attempt.plan = rescaled(workload, self._plan, live_nodes(), autoscaled())
+            self._workload = workload
             log.info(f"Scaling to {' '.join(f'{role}={count}' for role, count in counts.items())}")
         return status_of(self._config, str(self._folder.path), self._attempt)

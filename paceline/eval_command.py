@@ -3,15 +3,15 @@
 from cluster.connect import autoscaled, connect, has_cluster
 from paceline.config import Config
 from paceline.inputs import load_inputs
-from paceline.planning import plan_for_nodes, request_for
+from paceline.planning import plan_for_nodes, workload_for
 from paceline.recipe import RECIPES, load_config, names_a_recipe
 from paceline.runs.folder import COMPILED, output_root
-from paceline.runs.metrics import Row
+from paceline.runs.metrics import Metrics
 from paceline.runs.stored import StoredRun, is_run, open_run
 from policy.errors import PacelineError
 
 
-def evaluate(arguments: list[str], step: int | None) -> Row:
+def evaluate(arguments: list[str], step: int | None) -> Metrics:
     config, run = _settings(arguments)
     if step is not None and not run:
         raise PacelineError("--step chooses among a run's checkpoints. Name the run's folder first, or leave it out.")
@@ -21,15 +21,15 @@ def evaluate(arguments: list[str], step: int | None) -> Row:
     # With no step left to take, the learner only passes its weights on.
     config = config.model_copy(update={"steps": version, "epochs": None})
     inputs = load_inputs(config, run.revision_for(config) if run else None, training=False)
-    request, private = request_for(config, inputs.model.architecture, inputs.longest_prompt), not has_cluster()
+    workload, private = workload_for(config, inputs.model.architecture, inputs.longest_prompt), not has_cluster()
     # A model's own weights are then held as LoRA's frozen base is, and the plan needs no room for an optimizer.
-    request = request.changed({"model.lora_rank": 1}) if not run else request
+    workload = workload.changed({"model.lora_rank": 1}) if not run else workload
     compiled = f"{run.path.parent if run else output_root(config)}/{COMPILED}"
     with connect() as nodes:
         # It imports Ray, which reads its settings when it is first imported: `connect` must be first.
         from paceline.evaluate import measure
 
-        plan = plan_for_nodes(request, nodes, private, autoscaled())
+        plan = plan_for_nodes(workload, nodes, private, autoscaled())
         return {"step": version} | measure(
             inputs, plan, str(run.path / "checkpoints") if run else None, version, compiled
         )

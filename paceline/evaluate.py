@@ -1,4 +1,4 @@
-"""`paceline eval`: a run's own evaluation, on its own actors, without any step."""
+"""An evaluation by itself: a run's own actors and dispatcher, without any step."""
 
 import asyncio
 
@@ -6,20 +6,18 @@ from actors.dispatch import Dispatcher
 from actors.faults import Lost, Strikes
 from actors.ledger import Ledger
 from actors.team import Setups, working_team
-from cluster.config import WAIT_MINUTES
 from cluster.connect import for_actors
 from cluster.placement import Reservation
 from cluster.plan import Plan
 from paceline.inputs import Inputs
-from paceline.runs.metrics import Row, evaluation_metrics, finite
+from paceline.runs.metrics import Metrics, evaluation_metrics, finite
 from paceline.runs.reward_watch import RewardWatch
 from paceline.setups import setups_for
-from policy.config import unless_auto
 from policy.episodes import Group
 from policy.errors import PacelineError
 
 
-def measure(inputs: Inputs, plan: Plan, checkpoints: str | None, version: int, compiled: str) -> Row:
+def measure(inputs: Inputs, plan: Plan, checkpoints: str | None, version: int, compiled: str) -> Metrics:
     setups = setups_for(
         inputs, plan, checkpoints=checkpoints and for_actors(checkpoints), start=version, compiled=compiled
     )
@@ -29,14 +27,13 @@ def measure(inputs: Inputs, plan: Plan, checkpoints: str | None, version: int, c
 
 async def _sample_and_score(inputs: Inputs, plan: Plan, setups: Setups) -> list[Group]:
     config, version, strikes, groups = inputs.config, setups.learner.start, Strikes(), []
-    watch, ledger = (
-        RewardWatch(config.rewards.max_failure_rate),
-        Ledger(start=0, steps=0, prompts_per_step=1, max_lag=0),
-    )
-    hosts = Reservation(plan, unless_auto(config.cluster.wait_minutes, WAIT_MINUTES))
+    watch = RewardWatch(config.rewards.max_failure_rate)
+    ledger = Ledger(start=0, steps=0, prompts_per_step=1, max_lag=0)
     try:
-        await hosts.reserve()
-        async with working_team(plan, hosts, setups, strikes) as (tasks, team):
+        async with (
+            Reservation(plan, config.cluster.wait_minutes) as hosts,
+            working_team(plan, hosts, setups, strikes) as (tasks, team),
+        ):
             dispatcher = Dispatcher(
                 tasks, team, ledger, strikes, inputs.order_for, watch.group, config.rewards.max_concurrency
             )
@@ -46,7 +43,5 @@ async def _sample_and_score(inputs: Inputs, plan: Plan, setups: Setups) -> list[
             await team.close_scorers()
     except Lost as lost:
         raise PacelineError(f"{lost} Run the command again.") from None
-    finally:
-        hosts.release()
     watch.scores(groups)
     return groups

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.config import Config
-from paceline.recipe import config_from, flatten
+from paceline.keys import config_from, flatten
 from policy.errors import PacelineError
 from rollout.rewards import OBJECT
 

@@ -19,13 +19,15 @@ from paceline.runs.wandb import check_wandb
 from policy.architecture import Architecture
 from policy.errors import PacelineError
 from policy.parameters import elements
-from policy.source import ModelSource, find_model, load_tokenizer, stop_tokens
+from policy.source import ModelSource, find_model
+from policy.tokenizer import load_tokenizer, stop_tokens
 from rollout.chat import Chat
 from rollout.config import RewardsConfig
 from rollout.prompts import Prompts
-from rollout.rewards import Reward, file_of, load_reward, receive
+from rollout.rewards import Reward, load_reward, receive
 from rollout.setup import Order, Sampling, ScorerSetup
 from rollout.sources import numbered
+from rollout.user_files import file_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -49,10 +51,7 @@ class Inputs:
 
     @property
     def scorer_setup(self) -> ScorerSetup:
-        config = self.config
-        return ScorerSetup(
-            self.rewards, self.tokenizer, config.steps, config.rollout.max_new_tokens, config.adapter, self.functions
-        )
+        return replace(scorer_setup(self.config, self.tokenizer), rewards=self.rewards, functions=self.functions)
 
     @property
     def longest_prompt(self) -> int:
@@ -65,16 +64,18 @@ class Inputs:
     def order_for(self, ticket: Ticket, draw: int = 0) -> Order:
         config, number, most = self.config, ticket.number, self.config.rollout.max_new_tokens
         if ticket.evaluates is None:
-            prompt, sampling = (
-                self.train.for_ticket(number, config.seed, draw),
-                Sampling(most, config.rollout.temperature),
-            )
+            prompt = self.train.for_ticket(number, config.seed, draw)
+            sampling = Sampling(most, config.rollout.temperature)
             seed = (config.seed, 5, number, draw) if draw else (config.seed, 1, number)
             return Order(number, prompt, config.rl.group_size, sampling, seed)
         assert self.held_out
         # Every version gets the same draws, so that a difference between two evaluations is the model's.
         sampling = Sampling(most, config.eval.temperature, config.eval.top_k, config.eval.top_p)
         return Order(number, self.held_out[number], config.eval.samples, sampling, seed=(config.seed, 2, number))
+
+
+def scorer_setup(config: Config, tokenizer: str | None) -> ScorerSetup:
+    return ScorerSetup(config.rewards, tokenizer, config.steps, config.rollout.max_new_tokens, config.compat)
 
 
 def load_inputs(

@@ -10,7 +10,7 @@ from cluster.remedy import checked_plan
 from paceline.config import Config
 from paceline.given import Given
 from paceline.inputs import load_inputs
-from paceline.planning import paper_request, plan_for_nodes, request_for
+from paceline.planning import paper_workload, plan_for_nodes, workload_for
 from paceline.runs.folder import RunFolder
 from paceline.runs.log import RunLog
 from paceline.runs.progress import duration, figure
@@ -23,7 +23,7 @@ log = logging.getLogger("paceline")
 def launch(config: Config, given: Given, folder: RunFolder, run_log: RunLog) -> None:
     began, inputs = time.monotonic(), None
     if config.cluster.topology and config.cluster.accelerator != "auto":
-        checked_plan(paper_request(config), declared_hardware(config.cluster))
+        checked_plan(paper_workload(config), declared_hardware(config.cluster))
     # The folder's checks are quicker than the data's, but need the number of steps.
     if config.epochs:
         inputs = load_inputs(config, folder.revision, given)
@@ -42,14 +42,14 @@ def launch(config: Config, given: Given, folder: RunFolder, run_log: RunLog) -> 
         # It imports Ray, which reads its settings when it is first imported: `connect` must be first.
         from paceline.driver import Driver
 
-        request = request_for(config, model.architecture, inputs.longest_prompt)
-        plan = plan_for_nodes(request, nodes, private, autoscaled())
+        workload = workload_for(config, model.architecture, inputs.longest_prompt)
+        plan = plan_for_nodes(workload, nodes, private, autoscaled())
         # On a cluster the weights are fetched by the hosts that need them, which the driver's does not.
         needs_base = not start or config.rl.kl_weight or config.model.lora
         if private and needs_base and not (model.is_local or model.weights):
             log.info(f"Fetching the weights of {model.name}, unless they are in the cache")
             locate_tensors(model.folder(weights=True), model.architecture, f"model.name={model.name}")
-        stopped_by = asyncio.run(Driver(inputs, request, plan, folder, run_log).run(start))
+        stopped_by = asyncio.run(Driver(inputs, workload, plan, folder, run_log).run(start))
     if stopped_by:
         exit_for(stopped_by)
 

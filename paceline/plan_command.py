@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from cluster.compile import compile_step
+from cluster.compile import check_compiler, compile_step
 from cluster.plan import gib, make_plan
 from cluster.remedy import checked_plan
 from paceline.plan_report import as_record, as_text, compiled_text
-from paceline.planning import paper_hardware, paper_request
+from paceline.planning import paper_hardware, paper_workload
 from paceline.recipe import load_config
 from policy.errors import PacelineError
 
@@ -20,20 +20,21 @@ def show_plan(arguments: Sequence[str], *, with_compiler: bool, as_json: bool) -
     record: dict[str, Any] = {}
     try:
         config = load_config(*arguments)
-        request, hardware = paper_request(config), paper_hardware(config)
+        workload, hardware = paper_workload(config), paper_hardware(config)
         # If there is none to show, `checked_plan` says why.
         with suppress(PacelineError):
-            plan = make_plan(request, hardware)
-            record = as_record(request, plan, None)
+            plan = make_plan(workload, hardware)
+            record = as_record(workload, plan, None)
             if not as_json:
-                print(as_text(request, plan), flush=True)
+                print(as_text(workload, plan), flush=True)
         # With cluster.check_memory=false, the compiler has the only word.
         check = config.cluster.check_memory or not with_compiler
-        plan = checked_plan(request.changed({"cluster.check_memory": check}), hardware)
+        plan = checked_plan(workload.changed({"cluster.check_memory": check}), hardware)
         if with_compiler:
+            check_compiler(plan)
             print("Compiling the training step. That takes minutes.", file=sys.stderr)
-            compiled = compile_step(request, plan, config.optimizer)
-            record = as_record(request, plan, compiled)
+            compiled = compile_step(workload, plan, config.optimizer)
+            record = as_record(workload, plan, compiled)
             if not as_json:
                 print(compiled_text(plan, compiled))
             assert hardware.device_bytes

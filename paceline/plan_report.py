@@ -12,13 +12,13 @@ from cluster.layout import Layout, Seat
 from cluster.memory import DeviceMemory
 from cluster.needs import usable_memory
 from cluster.plan import Plan, gib
-from cluster.request import Request
+from cluster.workload import Workload
 from policy.parameters import elements
 
 PARTS = {"kv_cache": "KV cache", "sync": "weight sync"}
 
 
-def as_record(request: Request, plan: Plan, compiled: Compiled | None) -> dict[str, Any]:
+def as_record(workload: Workload, plan: Plan, compiled: Compiled | None) -> dict[str, Any]:
     hardware, layout, sizes = plan.hardware, plan.layout, plan.sizes
 
     def seats(role: tuple[Seat, ...]) -> list[dict[str, Any]]:
@@ -35,10 +35,10 @@ def as_record(request: Request, plan: Plan, compiled: Compiled | None) -> dict[s
 
     return {
         "model": {
-            "name": request.model.name,
-            "parameters": elements(request.arch),
+            "name": workload.model.name,
+            "parameters": elements(workload.arch),
             "dtype": plan.dtype,
-            "trained_parameters": elements(request.arch, lora=request.model.lora),
+            "trained_parameters": elements(workload.arch, lora=workload.model.lora),
         },
         "accelerator": plan.chip.name,
         "devices_per_chip": plan.chip.devices,
@@ -48,8 +48,8 @@ def as_record(request: Request, plan: Plan, compiled: Compiled | None) -> dict[s
         "learner": {
             "ranks": seats(layout.learner),
             "devices": plan.learner_devices,
-            "tensor_parallel": request.learner.tensor_parallel,
-            "micro_batch_tokens": max(sizes.micro_batch_tokens, request.longest_episode),
+            "tensor_parallel": workload.learner.tensor_parallel,
+            "micro_batch_tokens": max(sizes.micro_batch_tokens, workload.longest_episode),
             "remat": sizes.remat,
         },
         "samplers": {
@@ -63,24 +63,24 @@ def as_record(request: Request, plan: Plan, compiled: Compiled | None) -> dict[s
         "scorers": plan.scorers,
         "memory_bytes": {role: asdict(used) | {"peak": used.peak} for role, used in sizes.memory.items()},
         "step": {
-            "prompts": request.rl.prompts_per_step,
-            "episodes": request.episodes,
-            "most_prompt_tokens": request.rl.prompts_per_step * request.longest_prompt,
-            "most_generated_tokens": request.episodes * request.rollout.max_new_tokens,
+            "prompts": workload.rl.prompts_per_step,
+            "episodes": workload.episodes,
+            "most_prompt_tokens": workload.rl.prompts_per_step * workload.longest_prompt,
+            "most_generated_tokens": workload.episodes * workload.rollout.max_new_tokens,
         },
         "compiled": compiled and {"peak_bytes": compiled.peak, "programs": compiled.peaks, "splash": compiled.splash},
     }
 
 
-def as_text(request: Request, plan: Plan) -> str:
+def as_text(workload: Workload, plan: Plan) -> str:
     hardware, layout, sizes = plan.hardware, plan.layout, plan.sizes
     where = asked(hardware.slice, hardware.sampler_host, layout.sampler_hosts) if hardware.slice else "a CPU"
-    tokens, lora = max(sizes.micro_batch_tokens, request.longest_episode), request.model.lora
+    tokens, lora = max(sizes.micro_batch_tokens, workload.longest_episode), workload.model.lora
     lines = [
-        f"{request.model.name}, {elements(request.arch) / 1e9:.2f}B parameters, in {plan.dtype} on {where}",
+        f"{workload.model.name}, {elements(workload.arch) / 1e9:.2f}B parameters, in {plan.dtype} on {where}",
         *["(cluster.accelerator is auto: a run takes whatever its cluster has)"]
-        * (request.cluster.accelerator == "auto"),
-        *[f"LoRA trains {elements(request.arch, lora=lora) / 1e6:.1f}M; the frozen base is the learner's reference"]
+        * (workload.cluster.accelerator == "auto"),
+        *[f"LoRA trains {elements(workload.arch, lora=lora) / 1e6:.1f}M; the frozen base is the learner's reference"]
         * bool(lora),
         f"\nPlacement: {layout.placement}",
         *seating(plan),
@@ -88,11 +88,11 @@ def as_text(request: Request, plan: Plan) -> str:
         *_memory_table(plan),
         "",
         *_host_table(plan),
-        f"\nA step: {counted(request.rl.prompts_per_step, 'prompt')} × {request.rl.group_size} answers = "
-        f"{request.episodes:,} episodes, of at most {request.longest_prompt:,} + {request.rollout.max_new_tokens:,} "
-        f"tokens; up to {request.episodes * request.rollout.max_new_tokens:,} are generated.",
+        f"\nA step: {counted(workload.rl.prompts_per_step, 'prompt')} × {workload.rl.group_size} answers = "
+        f"{workload.episodes:,} episodes, of at most {workload.longest_prompt:,} + {workload.rollout.max_new_tokens:,} "
+        f"tokens; up to {workload.episodes * workload.rollout.max_new_tokens:,} are generated.",
         f"A micro-batch: {tokens:,} tokens on each of "
-        f"{counted(plan.learner_devices // request.learner.tensor_parallel, 'FSDP shard')}, "
+        f"{counted(plan.learner_devices // workload.learner.tensor_parallel, 'FSDP shard')}, "
         f"{'with' if sizes.remat else 'without'} remat.",
         f"A sampler decodes {counted(sizes.concurrent_episodes, 'episode')} at once, and its KV cache holds "
         f"{sizes.cached_episodes:,} of the greatest length.",

@@ -7,37 +7,38 @@ from dataclasses import replace
 import psutil
 
 from cluster.connect import on_kubernetes
-from cluster.hardware import Hardware, Node, check_available, declared_hardware, find_hardware
+from cluster.hardware import Hardware, check_available, declared_hardware, find_hardware
+from cluster.nodes import Node
 from cluster.plan import Plan, check_fit, gib, make_plan
 from cluster.remedy import checked_plan
-from cluster.request import Request
+from cluster.workload import Workload
 from paceline.config import Config
 from policy.architecture import Architecture
 from policy.errors import PacelineError
 from policy.source import find_architecture
 
 
-def request_for(config: Config, arch: Architecture, longest_prompt: int) -> Request:
-    return Request(arch, longest_prompt, config.model, config.cluster, config.rl, config.learner, config.rollout)
+def workload_for(config: Config, arch: Architecture, longest_prompt: int) -> Workload:
+    return Workload(arch, longest_prompt, config.model, config.cluster, config.rl, config.learner, config.rollout)
 
 
-def paper_request(config: Config) -> Request:
+def paper_workload(config: Config) -> Workload:
     """For the longest prompt that the settings allow."""
     arch, most = find_architecture(config.model.name), config.rollout.max_new_tokens
     if most >= arch.context:
         raise PacelineError(f"rollout.max_new_tokens={most} fills the model's context of {arch.context}. Lower it.")
-    return request_for(config, arch, min(config.data.max_prompt_tokens, arch.context - most))
+    return workload_for(config, arch, min(config.data.max_prompt_tokens, arch.context - most))
 
 
 def paper_hardware(config: Config) -> Hardware:
     return _on_this_machine(declared_hardware(config.cluster))
 
 
-def plan_for_nodes(request: Request, nodes: Sequence[Node], private: bool, grows: bool = False) -> Plan:
+def plan_for_nodes(workload: Workload, nodes: Sequence[Node], private: bool, grows: bool = False) -> Plan:
     """`private` says that the cluster is this machine, and was started for this run; `grows`, that it autoscales."""
-    hardware = find_hardware(request.cluster, nodes)
-    plan = checked_plan(request, _on_this_machine(hardware) if private else hardware)
-    check_available(hardware, plan.layout.sampler_hosts, nodes, not private and _may_join(request, grows))
+    hardware = find_hardware(workload.cluster, nodes)
+    plan = checked_plan(workload, _on_this_machine(hardware) if private else hardware)
+    check_available(hardware, plan.layout.sampler_hosts, nodes, not private and _may_join(workload, grows))
     if plan.engine == "vllm" and not importlib.util.find_spec("tpu_inference"):
         raise PacelineError(
             "The vllm engine is not installed. Install the tpu extra (pip install '.[tpu]'), or use rollout.engine=jax."
@@ -45,13 +46,13 @@ def plan_for_nodes(request: Request, nodes: Sequence[Node], private: bool, grows
     return plan
 
 
-def rescaled(request: Request, old: Plan, nodes: Sequence[Node], grows: bool) -> Plan:
+def rescaled(workload: Workload, old: Plan, nodes: Sequence[Node], grows: bool) -> Plan:
     """For a live run, with other counts of samplers and scorers. Refuses those that no wait would bring."""
-    plan = make_plan(request, old.hardware)
+    plan = make_plan(workload, old.hardware)
     if len(plan.layout.samplers) > len(old.layout.samplers) or plan.scorers > old.scorers:
-        check_available(plan.hardware, plan.layout.sampler_hosts, nodes, _may_join(request, grows))
-        if request.cluster.check_memory:
-            check_fit(request, plan)
+        check_available(plan.hardware, plan.layout.sampler_hosts, nodes, _may_join(workload, grows))
+        if workload.cluster.check_memory:
+            check_fit(workload, plan)
             needed = sum(host.memory for host in plan.needs)
             held = sum(node["Resources"].get(kind, 0) for node in nodes for kind in ("memory", "object_store_memory"))
             if plan.chip.platform == "cpu" and not grows and needed > held:
@@ -61,8 +62,8 @@ def rescaled(request: Request, old: Plan, nodes: Sequence[Node], grows: bool) ->
     return plan
 
 
-def _may_join(request: Request, grows: bool) -> bool:
-    return grows or on_kubernetes() or request.cluster.wait_minutes != "auto"
+def _may_join(workload: Workload, grows: bool) -> bool:
+    return grows or on_kubernetes() or workload.cluster.wait_minutes != "auto"
 
 
 def _on_this_machine(hardware: Hardware) -> Hardware:

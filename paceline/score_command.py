@@ -9,15 +9,17 @@ from typing import Any
 
 from cluster.devices import keep_off_accelerators
 from paceline.config import Config
+from paceline.data import check_columns
+from paceline.inputs import scorer_setup
 from paceline.recipe import load_config, names_a_recipe
 from policy.episodes import Episode, Group, Prompt
 from policy.errors import PacelineError
-from policy.source import find_model, load_tokenizer
+from policy.source import find_model
+from policy.tokenizer import load_tokenizer
 from rollout.columns import PROMPT_COLUMNS, content_of, gold_of, plain, reward_columns
 from rollout.formats import Row
-from rollout.rewards import check_arguments, load_reward
+from rollout.rewards import load_reward
 from rollout.scorer import Scorer
-from rollout.setup import ScorerSetup
 from rollout.sources import open_source
 
 log = logging.getLogger("paceline")
@@ -34,26 +36,20 @@ def score_file(file: str, arguments: list[str]) -> Iterator[dict[str, Any]]:
     if not rows:
         raise PacelineError(f'{file} is empty. Write a line such as {{"completion": "So 4.", "answer": "4"}}.')
     columns = dict.fromkeys(name for row in rows for name in reward_columns(row, config.data))
-    for entry in [] if config.adapter.module else config.rewards.functions:
-        check_arguments(entry, columns, file)
+    check_columns(config, columns, file)
     episodes = zip(rows, _episodes(config, rows), strict=True)
     by_prompt = groupby(episodes, lambda pair: _prompt(config, pair[0], columns))
     groups = [Group(0, prompt, tuple(episode for _, episode in own)) for prompt, own in by_prompt]
 
     numbers = ({row.unit: row.number} for row in rows)
-    with closing(
-        Scorer(ScorerSetup(config.rewards, None, config.steps, config.rollout.max_new_tokens, config.adapter))
-    ) as scorer:
+    with closing(Scorer(scorer_setup(config, None))) as scorer:
         for some in batched(groups, GROUPS_AT_ONCE if scorer.has_async else 1):
             for group in scorer.score(some, 0, config.rewards.max_concurrency):
                 errors = list(dict.fromkeys(f"{failure.function}: {failure.summary}" for failure in group.failures))
                 for episode in group.episodes:
                     result = next(numbers) | {"reward": episode.reward, "rewards": episode.rewards}
-                    yield (
-                        result
-                        | ({"extra": episode.extra} if episode.extra else {})
-                        | ({"errors": errors} if episode.failed else {})
-                    )
+                    result |= {"extra": episode.extra} if episode.extra else {}
+                    yield result | ({"errors": errors} if episode.failed else {})
 
 
 def _prompt(config: Config, row: Row, columns: dict[str, None]) -> Prompt:
@@ -69,11 +65,8 @@ def _prompt(config: Config, row: Row, columns: dict[str, None]) -> Prompt:
 
 
 def _episodes(config: Config, rows: list[Row]) -> Iterator[Episode]:
-    tokenizer, taken = (
-        None,
-        [p for e in config.rewards.functions for p in inspect.signature(load_reward(e)).parameters.values()],
-    )
-    named = any(parameter.name == "completion_ids" for parameter in taken)
+    taken = [p for e in config.rewards.functions for p in inspect.signature(load_reward(e)).parameters.values()]
+    tokenizer, named = None, any(parameter.name == "completion_ids" for parameter in taken)
     if any(_column(row, "completion_ids") is None for row in rows):
         if config.model.name != NO_MODEL and (named or any(p.kind is p.VAR_KEYWORD for p in taken)):
             tokenizer = load_tokenizer(find_model(config.model.name, has_weights=False))

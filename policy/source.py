@@ -2,23 +2,19 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from policy.architecture import Architecture, read_architecture
-from policy.errors import PacelineError, Unreachable
+from policy.errors import PacelineError
+from policy.hub import download
 from policy.known import KNOWN
 from policy.maxtext import find_checkpoint, locate_leaves
 from policy.parameters import by_tensor_name
 from policy.storage import Mirror, is_remote
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 # All but the weights. The export carries these files over as they are.
 SMALL_FILES = [
@@ -64,7 +60,7 @@ class ModelSource:
         patterns = SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES
         if is_remote(self.name):
             return Mirror("model.name", self.name).fetch(patterns)
-        return Path(self.name) if self.is_local else _download(self.name, self.revision, patterns, self.token)
+        return Path(self.name) if self.is_local else download(self.name, self.revision, patterns, self.token)
 
 
 def find_architecture(name: str) -> Architecture:
@@ -75,7 +71,7 @@ def find_architecture(name: str) -> Architecture:
     elif not folder.exists():
         if name in KNOWN:
             return KNOWN[name]
-        folder = _download(name, None, ["config.json"])
+        folder = download(name, None, ["config.json"])
     return read_architecture(read_json(folder / "config.json", name), name)
 
 
@@ -91,7 +87,7 @@ def find_model(
     elif folder.is_dir():
         name = str(folder)
     else:
-        commit = (folder := _download(name, revision, SMALL_FILES)).name
+        commit = (folder := download(name, revision, SMALL_FILES)).name
     model = ModelSource(name, commit, read_architecture(read_json(folder / "config.json", name), name), weights)
     if weights:
         check_weights(weights, model.architecture)
@@ -147,30 +143,6 @@ def locate_tensors(folder: Path, arch: Architecture, setting: str) -> dict[str, 
     return {tensor: found[tensor][0] for tensor in wanted}
 
 
-def load_tokenizer(model: ModelSource) -> "PreTrainedTokenizerBase":
-    from transformers import AutoTokenizer
-
-    folder = model.folder(weights=False)
-    # Without its files, transformers builds an empty tokenizer and says nothing.
-    if not any((folder / file).exists() for file in ("tokenizer.json", "vocab.json", "tokenizer.model")):
-        raise PacelineError(f"model.name={model.name} has no tokenizer.json. Save the tokenizer beside the weights.")
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise PacelineError(f"model.name={model.name}: cannot load its tokenizer: {error}") from None
-
-
-def stop_tokens(model: ModelSource, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, ...]:
-    """Every id that ends an answer. Nothing else is taken from generation_config.json."""
-    folder = model.folder(weights=False)
-    listed = [tokenizer.eos_token_id]
-    for file in (folder / "generation_config.json", folder / "config.json"):
-        if file.exists() and (ids := read_json(file, model.name).get("eos_token_id")) is not None:
-            listed += ids if isinstance(ids, list) else [ids]
-            break
-    return tuple(sorted({token for token in listed if token is not None}))
-
-
 def read_json(file: Path, name: str) -> dict[str, Any]:
     try:
         return json.loads(file.read_bytes())
@@ -185,38 +157,3 @@ def _mirror_with(setting: str, url: str, needs_weights: bool) -> Mirror:
     if needs_weights and not {SINGLE_FILE, INDEX_FILE} & set(mirror.names):
         raise PacelineError(f"{setting}={url} has no {SINGLE_FILE}. Save the model's weights as safetensors.")
     return mirror
-
-
-def _download(name: str, revision: str | None, patterns: list[str], token: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    # Its bars show even when all is in the cache, and would litter a job's log.
-    disable_progress_bars()
-    with _explain_hub_errors(name):
-        return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns, token=token or None)))
-
-
-@contextmanager
-def _explain_hub_errors(name: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise Unreachable(
-            f"model.name={name} is gated. Accept its licence at https://huggingface.co/{name}, "
-            "and set HF_TOKEN to a token of that account."
-        ) from None
-    except errors.HFValidationError:
-        raise PacelineError(f"model.name={name} is neither a folder nor a hub id. Check the path.") from None
-    except errors.RepositoryNotFoundError:
-        raise PacelineError(
-            f"model.name={name} is neither a folder nor a model on the hub. "
-            "Check the spelling; for a private model, set HF_TOKEN."
-        ) from None
-    except OSError as error:
-        raise Unreachable(
-            f"model.name={name} is not a folder, and could not be downloaded: {str(error).splitlines()[0]} "
-            "Check the name, the network and HF_TOKEN."
-        ) from None

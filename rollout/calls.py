@@ -13,8 +13,9 @@ import msgpack
 from policy.episodes import Failure
 from policy.errors import PacelineError
 from rollout.built_in import BUILT_IN
-from rollout.config import AdapterConfig
-from rollout.rewards import by_keyword, describe_error, load_reward
+from rollout.config import CompatConfig
+from rollout.rewards import by_keyword, load_reward
+from rollout.user_files import describe_error
 
 type Arguments = dict[str, Any]
 
@@ -29,11 +30,11 @@ class Scores:
 
 
 def call_reward(
-    entry: str, calls: list[Arguments], at_once: int, timeout_s: float, adapter: AdapterConfig | None = None
+    entry: str, calls: list[Arguments], at_once: int, timeout_s: float, compat: CompatConfig | None = None
 ) -> list[Scores | Failure]:
     """A function that raises gives a `Failure`; one that breaks the contract raises."""
     function, name, turns = load_reward(entry), entry.rpartition(":")[2], asyncio.Semaphore(at_once)
-    function = adapter.adapt("reward", function) if adapter and entry not in BUILT_IN else function
+    function = compat.wrap("reward", function) if compat and entry not in BUILT_IN else function
     call = by_keyword(function)
     results = [Scores() for _ in calls]
 

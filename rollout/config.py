@@ -1,4 +1,4 @@
-"""The `data`, `rewards`, `rollout` and `eval` settings."""
+"""The `data`, `rewards`, `rollout`, `eval` and `compat` settings."""
 
 import importlib.util
 import os
@@ -191,7 +191,7 @@ class EvalConfig(Section):
         return self
 
 
-class AdapterConfig(Section):
+class CompatConfig(Section):
     module: str | None = None
     """Calls `data.transform` and the reward functions as another trainer does. The MaxText importer sets this group."""
     settings: dict[str, Any] = {}
@@ -199,7 +199,7 @@ class AdapterConfig(Section):
     context: dict[str, Any] = {}
     """More of that, which may change in a resume."""
 
-    def adapt(self, kind: Literal["transform", "reward"], function: Any, **arguments: Any) -> Any:
+    def wrap(self, kind: Literal["transform", "reward"], function: Any, **arguments: Any) -> Any:
         if not self.module:
             return function
         return getattr(importlib.import_module(self.module), kind)(
@@ -209,7 +209,7 @@ class AdapterConfig(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if (self.settings or self.context) and not self.module:
-            raise ValueError("adapter.settings and adapter.context are for adapter.module. Set that too.")
+            raise ValueError("compat.settings and compat.context are for compat.module. Set that too.")
         if self.module and not importlib.util.find_spec(self.module):
-            raise ValueError(f"adapter.module={self.module} is not installed. Check the name.")
+            raise ValueError(f"compat.module={self.module} is not installed. Check the name.")
         return self

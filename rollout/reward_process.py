@@ -43,7 +43,7 @@ class RewardProcess:
             # A turn to spare, so that an `async` call is cancelled and its process lives on.
             limit = self._timeout_s * (math.ceil(len(together) / at_once) + self.is_async[entry])
             name = entry.rpartition(":")[2]
-            arguments = [entry, together, at_once, self._timeout_s, self._setup.adapter]
+            arguments = [entry, together, at_once, self._timeout_s, self._setup.compat]
             try:
                 done = self._pool.schedule(call_reward, arguments, timeout=limit).result()
             except (TimeoutError, ProcessExpired) as error:

@@ -68,7 +68,7 @@ class Scorer:
             calls = _one_by_one(calls)
         # A built-in would fail again, but only on the answer that is to blame.
         retries = config.retries if own else 1
-        for attempt in range(retries + 1):
+        for tried in range(retries + 1):
             results = self._process.call(entry, [self._arguments(entry, *call, step) for call in calls], at_once)
             again = []
             for (sheet, indices), result in zip(calls, results, strict=True):
@@ -77,7 +77,7 @@ class Scorer:
                     for at, i in enumerate(indices):
                         sheet.rewards[i][name] = result.values[at]
                         sheet.extra[i] |= {column: values[at] for column, values in result.extra.items()}
-                elif attempt < retries:
+                elif tried < retries:
                     sheet.retries += 1
                     again.append((sheet, indices))
                 else:
@@ -86,7 +86,7 @@ class Scorer:
             if not again:
                 return
             calls = again if own and config.per_call == "group" else _one_by_one(again)
-            time.sleep(own * min(LONGEST_PAUSE_S, FIRST_PAUSE_S * 4**attempt))
+            time.sleep(own * min(LONGEST_PAUSE_S, FIRST_PAUSE_S * 4**tried))
 
     def _arguments(self, entry: str, sheet: _Sheet, indices: list[int], step: int) -> Arguments:
         prompt, texts, size, limit = sheet.group.prompt, sheet.texts, len(indices), self._setup.max_new_tokens

@@ -6,7 +6,7 @@ from typing import Literal
 from policy.config import Dtype
 from policy.episodes import Prompt
 from policy.source import ModelSource
-from rollout.config import AdapterConfig, RewardsConfig
+from rollout.config import CompatConfig, RewardsConfig
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,6 @@ class ScorerSetup:
     """As JSON, which loads without importing transformers. None if the episodes bring their text."""
     steps: int
     max_new_tokens: int
-    adapter: AdapterConfig | None = None
+    compat: CompatConfig | None = None
     functions: dict[str, bytes] = field(default_factory=dict)
     """A script's own, pickled."""

@@ -6,7 +6,7 @@ from cluster.chips import CHIPS, slice_of
 from cluster.hardware import find_hardware
 from cluster.remedy import checked_plan
 from paceline import load_config
-from paceline.planning import request_for
+from paceline.planning import workload_for
 from policy.architecture import Architecture
 
 LLAMA = Architecture("llama", 2, 64, 32, 8, 2, 64, 128, 4096, False, 1e-6, 1e4, None)
@@ -26,10 +26,10 @@ def gpus(*hosts, kind="A100"):
     return [{"Resources": {"GPU": count}, "Labels": {"ray.io/accelerator-type": kind}} for count in hosts]
 
 
-def request(*arguments, arch=LLAMA, longest_prompt=512):
-    return request_for(load_config("model.name=m", "data.train=d", *arguments), arch, longest_prompt)
+def workload(*arguments, arch=LLAMA, longest_prompt=512):
+    return workload_for(load_config("model.name=m", "data.train=d", *arguments), arch, longest_prompt)
 
 
 def plan(nodes, *arguments, **options):
-    asked = request(*arguments, **options)
+    asked = workload(*arguments, **options)
     return checked_plan(asked, find_hardware(asked.cluster, nodes))

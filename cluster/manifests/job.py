@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cluster.chips import Slice
-from cluster.hardware import ACCELERATOR, OFFERS, ROLE, TOPOLOGY, Hardware
+from cluster.hardware import Hardware
 from cluster.layout import Layout
 from cluster.manifests.options import Capacity, Options
 from cluster.needs import HostNeeds
+from cluster.nodes import ACCELERATOR, OFFERS, ROLE, TOPOLOGY
 from policy.errors import PacelineError
 
 type Object = dict[str, Any]

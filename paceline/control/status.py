@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from cluster.connect import live_nodes
 from paceline.config import Config
-from paceline.runs.metrics import Row
+from paceline.runs.metrics import Metrics
 
 if TYPE_CHECKING:
     from actors.member import Member
@@ -32,7 +32,7 @@ def status_of(config: Config, folder: str, attempt: "Attempt") -> dict[str, Any]
     }
 
 
-def bottleneck(config: Config, rows: Sequence[Row], fused: bool, samplers: int, scorers: int) -> str | None:
+def bottleneck(config: Config, rows: Sequence[Metrics], fused: bool, samplers: int, scorers: int) -> str | None:
     """What the loop has waited for longest in the recent steps, and the way to shorten it."""
     if not rows:
         return None

@@ -19,7 +19,7 @@ from cluster.remedy import checked_plan
 from paceline.config import Config
 from paceline.deploy.bundle import Bundle
 from paceline.plan_report import idle_devices
-from paceline.planning import paper_request
+from paceline.planning import paper_workload
 from policy.config import unless_auto
 from policy.errors import PacelineError, Unreachable
 from policy.storage import bucket_of, is_remote
@@ -69,7 +69,7 @@ def _size(config: Config, hardware: Hardware, options: Options) -> tuple[Layout,
     try:
         if options.out_of_sight(config.model.name):
             raise Unreachable(f"{config.model.name} is on the --volume.")
-        plan = checked_plan(paper_request(config), hardware)
+        plan = checked_plan(paper_workload(config), hardware)
     except Unreachable as error:
         log.warning(f"Whether the job fits is unchecked, and its pods are sized by their hosts. {error}")
         layout = lay_out(hardware, config.cluster, config.learner.tensor_parallel, config.rollout.tensor_parallel)

@@ -21,7 +21,7 @@ from cluster.manifests.options import Options
 from paceline.config import Config
 from paceline.data import open_rows, read_prompts, sources
 from paceline.deploy.bundle import Bundle
-from paceline.inputs import check_context, checked_tokenizer, import_reward
+from paceline.inputs import check_context, checked_tokenizer, import_reward, scorer_setup
 from paceline.runs.folder import RunFolder
 from policy.episodes import Prompt
 from policy.errors import PacelineError, Unreachable
@@ -29,7 +29,6 @@ from policy.source import check_weights, find_model
 from rollout.chat import Chat
 from rollout.rewards import load_reward
 from rollout.scorer import Scorer
-from rollout.setup import ScorerSetup
 from rollout.trial import judge_trial, trial_group
 
 log = logging.getLogger("paceline")
@@ -79,9 +78,7 @@ def _check(config: Config, options: Options, has_requirements: bool) -> None:
 
     real, described = prompts.get("data.train"), tokenizer.backend_tokenizer.to_str()
     if functions:
-        with closing(
-            Scorer(ScorerSetup(checked.rewards, described, config.steps, config.rollout.max_new_tokens, config.adapter))
-        ) as scorer:
+        with closing(Scorer(scorer_setup(checked, described))) as scorer:
             (scored,) = scorer.score([trial_group(real[0] if real else _made_up_prompt(functions), described)], 0, 1)
         judge_trial(scored, real_row=bool(real), missing_packages=has_requirements)
     # The number of steps in an epoch depends on the rows that the model's own tokenizer keeps.

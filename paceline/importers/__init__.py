@@ -1,1 +1,1 @@
-"""Other trainers' settings, translated into paceline's by tables. Nothing outside this package knows them."""
+"""Other trainers' settings, translated into paceline's by tables."""

@@ -167,9 +167,9 @@ def _task(t: Translation) -> None:
     if text := t["chat_template"] or (t["chat_template_path"] and _chat_template(t["chat_template_path"])):
         settings["chat_template"] = text
     context = {key: t[key] for key in t.given if key not in (*TASK, "hf_access_token", "chat_template")}
-    t.set("adapter.module", MODULE, "calls process_data and the rewards as MaxText does")
-    t.set("adapter.settings", settings or None, "the tags, scores and templates")
-    t.set("adapter.context", context or None, "the rest of tmvp_config")
+    t.set("compat.module", MODULE, "calls process_data and the rewards as MaxText does")
+    t.set("compat.settings", settings or None, "the tags, scores and templates")
+    t.set("compat.context", context or None, "the rest of tmvp_config")
 
 
 def _template(path: str) -> dict[str, str]:

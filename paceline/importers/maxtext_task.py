@@ -1,4 +1,4 @@
-"""MaxText's prompts, tag rewards and evaluation figures, and the adapter that calls its users' functions as it does.
+"""MaxText's prompts, tag rewards and evaluation figures, and the wrappers that call its users' functions as it does.
 
 Saved settings name this module and its public functions.
 """
@@ -100,10 +100,8 @@ def process_data(name: str, tokenizer: Any, template: Mapping[str, str], config:
         return None
     question = _column(row, ("extra_info", "raw_problem"), "problem", "prompt", "question")
     answer = _column(row, ("reward_model", "ground_truth"), "answer", "solution", "expected_answer")
-    question, answer = (
-        question[-1]["content"] if isinstance(question, list) else question,
-        gold_answer(answer, prose=True),
-    )
+    question = question[-1]["content"] if isinstance(question, list) else question
+    answer = gold_answer(answer, prose=True)
     if question is None:
         raise KeyError("the row has no problem, prompt or question")
     # Only a reward of the user's own can do without an answer.

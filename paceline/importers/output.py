@@ -34,7 +34,7 @@ def as_notice(t: Translation) -> str:
     shown = (
         f"{key}={value if isinstance(value, str) else _value(value)}"
         for key, value in t.settings.items()
-        if not key.startswith("adapter.")
+        if not key.startswith("compat.")
     )
     lines = [f"{t.trainer}'s settings became:", *_wrapped(" ".join(shown)), *_account(t, ("no effect", "unsupported"))]
     return "\n".join(lines)

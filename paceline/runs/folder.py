@@ -11,6 +11,7 @@ from etils import epath
 from omegaconf import OmegaConf
 
 from cluster.connect import in_ray_job
+from learner.saves import survey
 from paceline.config import Config
 from paceline.runs.identity import changed_contents, changed_settings, check_allowed, refuse_changes, settings_of
 from paceline.runs.lease import Lease
@@ -84,11 +85,7 @@ class RunFolder:
 
     def resume_step(self) -> int:
         """The newest checkpoint's step, or 0. Refuses settings that do not belong to this run."""
-        start = 0
-        if self.checkpoints.exists():
-            from learner.checkpoint import survey
-
-            start, self._cut_short = survey(self.checkpoints, self._record["saving"])
+        start, self._cut_short = survey(self.checkpoints, self._record["saving"])
         exported = self._record["exported"] or 0
         self._has_results |= start > 0
         if self._has_results:

@@ -13,12 +13,13 @@ from types import CodeType
 from typing import Any
 
 from paceline.config import Config
-from paceline.recipe import SETTINGS, flatten
+from paceline.keys import SETTINGS, flatten
 from policy.errors import PacelineError
 from policy.maxtext import find_checkpoint
 from policy.source import SMALL_FILES, ModelSource
 from policy.storage import Mirror, is_remote
-from rollout.rewards import OBJECT, file_of, load_reward
+from rollout.rewards import OBJECT, load_reward
+from rollout.user_files import file_of
 
 BY_CONTENT = "model.name", "data.train", "rewards.functions"
 """Their paths may change: Ray gives each upload of a working folder a new one."""
@@ -34,7 +35,7 @@ BY_VALUE = (
     "rollout.max_new_tokens",
     "rollout.temperature",
     "rollout.stop_strings",
-    "adapter.settings",
+    "compat.settings",
 )
 SAMPLES, SAMPLE_BYTES = 256, 1 << 16
 """So much of a file of weights is read. Training changes a model all over, and the whole may be 100 GB."""

@@ -9,10 +9,10 @@ from typing import Any
 from paceline.runs.accuracy import accuracy, format_rate
 from policy.episodes import Group
 
-type Row = dict[str, float | None]
+type Metrics = dict[str, float | None]
 
 
-def reward_metrics(groups: Sequence[Group]) -> Row:
+def reward_metrics(groups: Sequence[Group]) -> Metrics:
     episodes = [episode for group in groups for episode in group.episodes]
     failures = [failure.kind for group in groups for failure in group.failures]
     logged = defaultdict(list)
@@ -32,7 +32,7 @@ def reward_metrics(groups: Sequence[Group]) -> Row:
     }
 
 
-def step_metrics(step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Row:
+def step_metrics(step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Metrics:
     episodes = [episode for group in groups for episode in group.episodes]
     return reward_metrics(groups) | {
         "reward/zero_variance": fmean(not any(group) for group in advantages),
@@ -42,19 +42,19 @@ def step_metrics(step: int, groups: Sequence[Group], advantages: Sequence[Sequen
     }
 
 
-def draw_metrics(groups: Sequence[Group]) -> Row:
+def draw_metrics(groups: Sequence[Group]) -> Metrics:
     """Dynamic sampling keeps the groups of middling reward, so only first draws show progress."""
     first = (group.discarded[0] if group.discarded else _mean(e.reward for e in group.episodes) for group in groups)
     return {"redraws": sum(len(group.discarded) for group in groups), "reward/first_draw": _mean(first)}
 
 
-def evaluation_metrics(groups: Sequence[Group], correctness: str | None) -> Row:
+def evaluation_metrics(groups: Sequence[Group], correctness: str | None) -> Metrics:
     row = reward_metrics(groups) | {"format_rate": format_rate(groups), "prompts": len(groups)}
     row |= accuracy(groups, correctness) if correctness else {}
     return {f"eval/{name.removesuffix('/mean')}": value for name, value in row.items()}
 
 
-def finite(row: Row) -> Row:
+def finite(row: Metrics) -> Metrics:
     """JSON has no NaN."""
     return {name: value if value is not None and math.isfinite(value) else None for name, value in row.items()}
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, SpinnerColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from paceline.runs.metrics import Row
+from paceline.runs.metrics import Metrics
 
 log = logging.getLogger("paceline")
 
@@ -18,7 +18,7 @@ log = logging.getLogger("paceline")
 class Progress:
     def __init__(self, start: int, steps: int) -> None:
         self._steps, self.done = steps, start
-        self.recent: deque[Row] = deque(maxlen=10)
+        self.recent: deque[Metrics] = deque(maxlen=10)
         self.activity: str | None = "starting"
         self._on_terminal = sys.stdout.isatty()
         columns = SpinnerColumn(), BarColumn(30), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
@@ -39,7 +39,7 @@ class Progress:
         self.activity = activity
         self._bar.update(self._task, description=activity or self._status)
 
-    def step(self, step: int, row: Row) -> None:
+    def step(self, step: int, row: Metrics) -> None:
         self.done = step
         self.recent.append(row)
         left = duration(self.left_s or 0)
@@ -58,7 +58,7 @@ class Progress:
             self._bar.stop()
 
 
-def evaluation_line(row: Row) -> str:
+def evaluation_line(row: Metrics) -> str:
     shown = {name.removeprefix("eval/"): figure(value, ".3f") for name, value in row.items()}
     parts = (
         [f"accuracy {shown['accuracy']} (95%: {shown['accuracy_low']} to {shown['accuracy_high']})"]

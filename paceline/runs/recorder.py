@@ -18,7 +18,7 @@ from paceline.config import Config
 from paceline.report.page import render
 from paceline.runs.folder import RunFolder
 from paceline.runs.log import RunLog
-from paceline.runs.metrics import Row, draw_metrics, episode_records, evaluation_metrics, finite, step_metrics
+from paceline.runs.metrics import Metrics, draw_metrics, episode_records, evaluation_metrics, finite, step_metrics
 from paceline.runs.progress import Progress, evaluation_line
 from paceline.runs.reward_watch import RewardWatch
 from paceline.runs.stored import StoredRun
@@ -46,7 +46,7 @@ class Recorder:
         self._redraws = config.rl.objective.max_draws > 1
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
-        self._times: Row = {}
+        self._times: Metrics = {}
         self._step_ended: float | None = None
         self.check_group, self.check_scores = self._watch.group, self._watch.scores
         self.model_folder = str(folder.model)
@@ -140,7 +140,7 @@ class Recorder:
         if self._writing:
             self._writing.result()
 
-    def _add(self, kind: str, step: int, episodes: list[dict[str, Any]], row: Row) -> None:
+    def _add(self, kind: str, step: int, episodes: list[dict[str, Any]], row: Metrics) -> None:
         self._folder.write_episodes(kind, step, episodes)
         self._folder.add_metrics(step, row)
         for tracker in self._trackers:

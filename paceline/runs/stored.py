@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 from etils import epath
 
-from learner.setup import MARKER
+from learner.saves import whole_steps
 from paceline.config import Config
 from policy.errors import PacelineError
 from policy.storage import check_bucket, is_remote, open_path
@@ -50,10 +50,7 @@ class StoredRun:
 
     def checkpoint(self, step: int | None) -> int:
         """`step` if it has a whole one, or else the newest that has."""
-        folder = self.path / "checkpoints"
-        entries = folder.iterdir() if folder.exists() else ()
-        steps = sorted(int(e.name) for e in entries if e.name.isdecimal() and (e / MARKER).exists())
-        if not steps:
+        if not (steps := whole_steps(self.path / "checkpoints")):
             raise PacelineError(f"{self.path} has no checkpoint yet. Wait for one: see checkpoint.every.")
         if step is not None and step not in steps:
             raise PacelineError(

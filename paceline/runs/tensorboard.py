@@ -9,7 +9,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
-from paceline.runs.metrics import Row
+from paceline.runs.metrics import Metrics
 from policy.storage import is_remote
 
 
@@ -26,7 +26,7 @@ class TensorBoard:
         restart = SessionLog(status=SessionLog.START)
         self._writer.write_event(Event(wall_time=time.time(), step=start + 1 if start else 0, session_log=restart))
 
-    def add(self, step: int, row: Row) -> None:
+    def add(self, step: int, row: Metrics) -> None:
         for name, value in row.items():
             if value is not None:
                 self._writer.write_event(Event(wall_time=time.time(), step=step, summary=scalar(name, value)))

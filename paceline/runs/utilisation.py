@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from learner.config import RLConfig
-from paceline.runs.metrics import Row
+from paceline.runs.metrics import Metrics
 from policy.architecture import Architecture
 from policy.episodes import Group
 from policy.flops import forward_flops
@@ -24,13 +24,13 @@ class Meter:
     learner_chips: int
     chip_tflops: float | None
 
-    def of_groups(self, groups: Sequence[Group], computed: Sequence[Sequence[int]], times: Row) -> Row:
+    def of_groups(self, groups: Sequence[Group], computed: Sequence[Sequence[int]], times: Metrics) -> Metrics:
         pairs = zip(groups, computed, strict=True)
         return self.of_lengths(
             [(len(g.prompt.tokens), [len(e.tokens) for e in g.episodes], own) for g, own in pairs], times
         )
 
-    def of_lengths(self, groups: Sequence[Lengths], times: Row) -> Row:
+    def of_lengths(self, groups: Sequence[Lengths], times: Metrics) -> Metrics:
         sampling = sum(forward_flops(self.arch, prompt, answers) for prompt, answers, _ in groups)
         # Rematerialisation is not the model's arithmetic, and does not count.
         learning = self.forwards * sum(forward_flops(self.arch, prompt, some) for prompt, _, some in groups)

@@ -5,7 +5,7 @@ import importlib.util
 import tempfile
 
 from paceline.config import Config
-from paceline.runs.metrics import Row
+from paceline.runs.metrics import Metrics
 from policy.errors import PacelineError
 from policy.storage import is_remote
 
@@ -40,7 +40,7 @@ class WandB:
         # Its own counter cannot go back, as ours does at a resume.
         self._run.define_metric("*", step_metric="step")
 
-    def add(self, step: int, row: Row) -> None:
+    def add(self, step: int, row: Metrics) -> None:
         self._run.log({"step": step} | {name: value for name, value in row.items() if value is not None})
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from cluster.remedy import checked_plan
 from paceline import load_config
-from paceline.planning import paper_hardware, paper_request
+from paceline.planning import paper_hardware, paper_workload
 from tests.manifests import objects, unchecked
 
 
@@ -23,7 +23,7 @@ def test_a_waiting_run_makes_the_autoscaler_add_the_learners_slice(ray_head, rec
     manifest = objects(unchecked(recipe, kind="raycluster", namespace="rl"))[1]
     groups = AutoscalingConfig(_derive_autoscaling_config_from_ray_cr(manifest), skip_content_hash=True)
     config = load_config(recipe)
-    hosts = Reservation(checked_plan(paper_request(config), paper_hardware(config)), wait_minutes=1)
+    hosts = Reservation(checked_plan(paper_workload(config), paper_hardware(config)), wait_minutes=1)
 
     async def demand():
         waiting, client = asyncio.create_task(hosts.reserve()), ray._raylet.GcsClient(ray_head.address)
@@ -35,6 +35,6 @@ def test_a_waiting_run_makes_the_autoscaler_add_the_learners_slice(ray_head, rec
     with ray.init(ray_head.address, logging_level="ERROR"):
         pending = asyncio.run(demand())
         hosts.release()
-    request = SchedulingRequest(True, groups.get_node_type_configs(), 50, gang_resource_requests=pending)
-    launched = ResourceDemandScheduler().schedule(request).to_launch
+    workload = SchedulingRequest(True, groups.get_node_type_configs(), 50, gang_resource_requests=pending)
+    launched = ResourceDemandScheduler().schedule(workload).to_launch
     assert [(launch.instance_type, launch.count) for launch in launched] == [("learner", 1)]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from etils import epath
 
-from learner.checkpoint import survey
+from learner.saves import survey
 from policy.errors import PacelineError
 from tests.tiny import make_learner, random_groups
 

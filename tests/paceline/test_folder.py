@@ -27,7 +27,7 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def stopped(folder, monkeypatch):
+def stopped(folder):
     """A run that reached step 3, with a checkpoint of step 2."""
     run = folder()
     run.begin_attempt(0, ORIGIN)
@@ -36,7 +36,8 @@ def stopped(folder, monkeypatch):
         run.write_episodes("episodes" if step else "eval", step, [])
     run.write_episodes("eval", 3, [])
     run.checkpoints.mkdir()
-    monkeypatch.setattr("learner.checkpoint.survey", lambda *_: (2, []))
+    (run.checkpoints / "2").mkdir()
+    (run.checkpoints / "2" / "commit_success.txt").touch()
     return run
 
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from paceline import PacelineError, RLConfig, load_config, recipe
+from paceline import PacelineError, RLConfig, keys, load_config
 
 
 def test_defaults_then_the_recipe_then_overrides(tmp_path):
@@ -124,6 +124,6 @@ def test_a_token_given_as_a_setting_is_not_shown():
 
 
 def test_a_renamed_key_warns_and_works(monkeypatch, caplog):
-    monkeypatch.setitem(recipe.RENAMED, "rl.answers", "rl.group_size")
+    monkeypatch.setitem(keys.RENAMED, "rl.answers", "rl.group_size")
     assert load_config("rl.answers=5").rl.group_size == 5
     assert "rl.answers is now called rl.group_size" in caplog.text

@@ -4,7 +4,8 @@ import shutil
 import pytest
 
 from policy.errors import PacelineError
-from policy.source import find_model, load_tokenizer, stop_tokens
+from policy.source import find_model
+from policy.tokenizer import load_tokenizer, stop_tokens
 from tests.tiny import END_OF_TURN, EOS
 
 

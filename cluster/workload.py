@@ -12,7 +12,7 @@ from rollout.config import RolloutConfig
 
 
 @dataclass(frozen=True)
-class Request:
+class Workload:
     arch: Architecture
     longest_prompt: int
     model: ModelConfig
@@ -34,9 +34,9 @@ class Request:
         section, name = key.split(".")
         return getattr(getattr(self, section), name)
 
-    def changed(self, changes: Mapping[str, Any]) -> "Request":
-        request = self
+    def changed(self, changes: Mapping[str, Any]) -> "Workload":
+        workload = self
         for key, value in changes.items():
             section, name = key.split(".")
-            request = replace(request, **{section: getattr(request, section).model_copy(update={name: value})})
-        return request
+            workload = replace(workload, **{section: getattr(workload, section).model_copy(update={name: value})})
+        return workload

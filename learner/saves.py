@@ -1,0 +1,45 @@
+"""Which checkpoints in a folder are whole, and what an interrupted save has left. Free of JAX and Orbax."""
+
+import json
+
+from etils import epath
+
+from policy.errors import PacelineError
+
+MARKER = "commit_success.txt"
+"""Orbax's. A checkpoint is whole once it holds this file."""
+METADATA = "_CHECKPOINT_METADATA"
+
+
+def whole_steps(folder: epath.Path) -> list[int]:
+    return sorted(step for step, path in _by_step(folder).items() if (path / MARKER).exists())
+
+
+def survey(folder: epath.Path, saving: int | None = None) -> tuple[int, list[epath.Path]]:
+    """The newest whole checkpoint's step, or 0, and what an interrupted save has left.
+
+    `saving` is the step of a save that is known not to have ended. That may have left its own folder in any state, or
+    an older one half deleted. Any other step that may be whole, and only lack its marker, is refused.
+    """
+    paths, whole = _by_step(folder), whole_steps(folder)
+    unmarked, newest = sorted(paths.keys() - set(whole)), max(whole, default=0)
+    for step in unmarked:
+        if step > newest and step != saving and not _was_being_written(path := paths[step]):
+            raise PacelineError(
+                f"{path} has no {MARKER}, but is no interrupted save either: it may be a copy. Nothing was deleted. "
+                f"If it is whole, put an empty {MARKER} in it; if not, copy it again or remove it."
+            )
+    return newest, [paths[step] for step in unmarked if step > newest or saving == newest]
+
+
+def _by_step(folder: epath.Path) -> dict[int, epath.Path]:
+    return {int(entry.name): entry for entry in folder.iterdir() if entry.name.isdecimal()} if folder.exists() else {}
+
+
+def _was_being_written(path: epath.Path) -> bool:
+    if not (path / METADATA).exists():
+        return not any(files for _, _, files in path.walk())
+    try:
+        return json.loads((path / METADATA).read_text()).get("commit_timestamp_nsecs") is None
+    except ValueError:
+        return True
