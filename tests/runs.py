@@ -43,8 +43,10 @@ def gated(completions, completion_ids, trainer_state):
         time.sleep(0.02)
     return digits(completions, completion_ids)
 
-def kills_its_scorer(completions):
-    os.kill(os.getppid(), signal.SIGKILL)
+def kills_its_scorer(completions, question, trainer_state):
+    if trainer_state.global_step == 2 and question[0] == "row xxx":
+        os.kill(os.getppid(), signal.SIGKILL)
+    return [0] * len(completions)
 '''
 
 

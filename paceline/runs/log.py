@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("paceline")
 
-SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
+SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
 
 
 def redact(text: str) -> str:

@@ -6,7 +6,7 @@ from cluster.manifests.job import Job, worker_groups
 from cluster.manifests.options import Options
 from paceline.planning import plan_for_nodes
 from policy.errors import PacelineError
-from tests.plans import LAPTOP, gpus, plan, request, tpus
+from tests.plans import LAPTOP, gpus, plan, tpus, workload
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -15,7 +15,7 @@ GROUP = *V7X, "cluster.sampler_topology=2x2x1"
 
 
 def joined(nodes, *arguments):
-    return plan_for_nodes(request(*arguments), LAPTOP + nodes, private=False)
+    return plan_for_nodes(workload(*arguments), LAPTOP + nodes, private=False)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_missing_hosts_are_waited_for_only_where_they_can_come(nodes, arguments,
     with pytest.raises(PacelineError, match=r"set cluster\.wait_minutes if hosts are still to join"):
         joined(nodes, *arguments)
     with pytest.raises(PacelineError, match="asks for"):
-        plan_for_nodes(request(*arguments, "cluster.wait_minutes=5"), LAPTOP + nodes, private=True)
+        plan_for_nodes(workload(*arguments, "cluster.wait_minutes=5"), LAPTOP + nodes, private=True)
     patient = joined(nodes, *arguments, "cluster.wait_minutes=5")
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "10.0.0.1")
     assert joined(nodes, *arguments) == patient

@@ -10,7 +10,7 @@ from cluster.plan import make_plan
 from cluster.remedy import checked_plan
 from policy.errors import PacelineError
 from policy.known import KNOWN
-from tests.plans import LAPTOP, LLAMA, SMOL, gpus, plan, request, tpus
+from tests.plans import LAPTOP, LLAMA, SMOL, gpus, plan, tpus, workload
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -195,7 +195,7 @@ def test_the_estimate_can_be_overruled():
 
 
 def test_a_model_that_overfills_a_laptop_is_refused():
-    asked = request(arch=EIGHT_B)
+    asked = workload(arch=EIGHT_B)
     with pytest.raises(PacelineError, match=r"this machine has 16\.0 GiB"):
         checked_plan(asked, replace(declared_hardware(asked.cluster), host_bytes=16 << 30))
 
@@ -223,7 +223,7 @@ def typed(drawn):
 @settings(max_examples=300)
 @given(SETTINGS)
 def test_no_two_processes_share_a_chip_and_every_seat_exists(drawn):
-    asked = request(*typed(drawn))
+    asked = workload(*typed(drawn))
     try:
         made = make_plan(asked, declared_hardware(asked.cluster))
     except PacelineError:
@@ -239,7 +239,7 @@ def test_no_two_processes_share_a_chip_and_every_seat_exists(drawn):
 @given(SETTINGS, st.sampled_from(sorted(KNOWN)))
 def test_the_change_that_a_refusal_names_works_as_typed(drawn, model):
     def check(*arguments):
-        asked = request(*arguments, arch=KNOWN[model])
+        asked = workload(*arguments, arch=KNOWN[model])
         checked_plan(asked, declared_hardware(asked.cluster))
 
     arguments = typed(drawn)

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections import Counter
+from itertools import chain
 
 import psutil
 import pytest
@@ -54,23 +55,24 @@ def test_a_slow_sampler_gets_less_work(train, tmp_path):
     assert last_steps.total() == 32 and 0 < last_steps[slow] <= 12
 
 
-@pytest.mark.parametrize(("reward", "together"), [("quick", True), ("slow", False)])
-def test_a_scorer_takes_several_groups_at_once_only_if_the_reward_is_quick(
-    train, tmp_path, monkeypatch, reward, together
-):
-    pause = 0 if reward == "quick" else 0.25
-    (tmp_path / "timed.py").write_text(
-        f"import time\ndef f(completions):\n    time.sleep({pause})\n    return [0, 1] * 2"
-    )
-    score, sizes = Scoring._score, []
+@pytest.fixture
+def scorer_calls(monkeypatch):
+    """The tickets of each."""
+    score, calls = Scoring._score, []
 
-    def noting(self, scorer, taken, calls):
-        sizes.append(len(taken))
-        return score(self, scorer, taken, calls)
+    def noting(self, scorer, taken, at_once):
+        calls.append([group.ticket for *_, group in taken])
+        return score(self, scorer, taken, at_once)
 
     monkeypatch.setattr(Scoring, "_score", noting)
+    return calls
+
+
+@pytest.mark.parametrize("pause", [0, 0.25])
+def test_a_scorer_takes_several_groups_at_once_only_if_the_reward_is_quick(train, tmp_path, scorer_calls, pause):
+    (tmp_path / "timed.py").write_text(f"import time\ndef f(completions):\n time.sleep({pause})\n return [0, 1] * 2")
     result = train("steps=2", "rl.prompts_per_step=8", "rl.group_size=4", f"rewards.functions={tmp_path}/timed.py:f")
-    assert sum(sizes) == 16 and (max(sizes) > 1) == together
+    assert sorted(chain(*scorer_calls)) == list(range(16)) and (max(map(len, scorer_calls)) > 1) == (not pause)
     assert [row["reward/mean"] for row in result.metrics] == [0.5, 0.5]
 
 
@@ -86,9 +88,12 @@ def test_a_ticket_that_kills_three_samplers_stops_the_run(train, tmp_path):
     assert len(notes(tmp_path, "deaths")) == 3
 
 
-def test_a_reward_that_kills_three_scorers_stops_the_run(train, tmp_path):
-    with pytest.raises(PacelineError, match=r"Ticket [01] failed 3 times.*scorer 0 failed"):
-        train(f"rewards.functions={tmp_path}/rewards.py:kills_its_scorer")
+def test_the_ticket_whose_reward_kills_three_scorers_stops_the_run(train, tmp_path, scorer_calls):
+    with pytest.raises(PacelineError, match="scorer 0 failed") as error:
+        train(f"rewards.functions={tmp_path}/rewards.py:kills_its_scorer", "rl.prompts_per_step=6")
+    (ticket,) = scorer_calls[-1]
+    assert str(error.value).startswith(f"Ticket {ticket} failed 3 times")
+    assert [call for call in scorer_calls if ticket in call][1:] == [[ticket]] * 2
 
 
 def test_a_step_that_fails_three_times_stops_the_run_with_its_cause(train, tmp_path):
