@@ -37,6 +37,12 @@ def test_the_gsm8k_recipe_trains_smollm2_for_two_steps(users_environment, tmp_pa
         np.testing.assert_allclose(first["logprobs"], expected, atol=1e-4)
 
 
+def test_score_prints_what_the_docs_show(users_environment):
+    command = [BIN / "paceline", "score", "answers.jsonl", "recipe.yaml"]
+    printed = subprocess.check_output(command, cwd=ROOT / "examples" / "own_task", env=users_environment, text=True)
+    assert f"```json\n{printed}```" in (ROOT / "docs" / "rewards.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("platform", "extra"),
     [

@@ -1,8 +1,10 @@
 """Changes to a sampler's process: what vLLM needs to run on a CPU, and ways to sabotage a weight swap."""
 
 import os
+import signal
 import sys
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 
 import jax
@@ -101,3 +103,18 @@ def wrong_layout():
         return jax.device_put(value[::-1], sharding) if name == "lm_head.weight" else value
 
     ChunkedSnapshot.tensor = reversed_head
+
+
+def first_sampler_dies():
+    """At version 2, with answers open."""
+    from rollout.sampler import Sampler
+
+    step, death = Sampler.step, Path(os.environ["TEST_NOTES"], "death")
+
+    def step_or_die(sampler):
+        if sampler.version == 2 and not death.exists():
+            death.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return step(sampler)
+
+    Sampler.step = step_or_die

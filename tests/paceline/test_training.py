@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from paceline import PacelineError, load_config, train
-from tests.runs import episodes, metrics, toy_task, weights
+from tests.runs import assert_each_step_has_its_own_tickets, episodes, metrics, toy_task, weights
 from tests.tiny import assert_trees_close, make_tokenizer, reference_logprobs, reference_model
 
 COLUMNS = {"step", "reward/mean", "loss", "grad_norm", "policy_gap", "lag/max", "samplers", "tokens/generated", "mfu"}
@@ -186,3 +186,13 @@ def test_vllm_takes_new_weights_while_it_samples_ahead(ray_head, task):
     result = ray_head.train(*task, *slow, "rollout.engine=vllm", "rl.max_lag=1", "steps=4", patches="vllm_on_cpu")
     assert max(row["lag/max"] for row in result.metrics[1:]) == 1
     assert {e["version"] for e in episodes(result.folder, "eval/4")} == {4}
+
+
+@VLLM
+@LONG
+def test_a_vllm_sampler_that_is_killed_is_replaced(ray_head, task, tmp_path, capsys):
+    settings = "rollout.engine=vllm", "steps=4", "eval.prompts=0"
+    result = ray_head.train(*task, *settings, patches="vllm_on_cpu,first_sampler_dies", TEST_NOTES=str(tmp_path))
+    assert "Another takes its place" in capsys.readouterr().out
+    assert_each_step_has_its_own_tickets(result.folder, 4, max_lag=0)
+    assert max(row["policy_gap"] for row in result.metrics) < 1e-4
