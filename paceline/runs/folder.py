@@ -136,6 +136,9 @@ class RunFolder:
         )
         for name in ("episodes", "eval", "logs"):
             (self.path / name).mkdir(exist_ok=True)
+        if not self._remote:
+            # A task's folder that was tried here is then sent to a cluster, and Ray refuses an upload of this size.
+            self._write(self.path / ".rayignore", b"*\n")
         # Without a checkpoint all begins again, the first evaluation too: the model may be another.
         last_kept = start or -1
         for name in ("episodes", "eval"):

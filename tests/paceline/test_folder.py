@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from zipfile import ZipFile
 
 import pytest
 
@@ -39,6 +40,14 @@ def stopped(folder):
     (run.checkpoints / "2").mkdir()
     (run.checkpoints / "2" / "commit_success.txt").touch()
     return run
+
+
+def test_ray_leaves_a_run_out_when_it_uploads_the_folder_around_it(stopped, tmp_path, tmp_path_factory):
+    from ray._private.runtime_env.packaging import create_package
+
+    (tmp_path / "rewards.py").write_text("")
+    create_package(str(tmp_path), upload := tmp_path_factory.mktemp("upload") / "job.zip", include_gitignore=True)
+    assert [name for name in ZipFile(upload).namelist() if not name.endswith("/")] == ["rewards.py"]
 
 
 def test_a_resume_removes_what_came_after_the_checkpoint(folder, stopped):
