@@ -21,7 +21,8 @@ log = logging.getLogger("paceline")
 
 PULSE_S = 1
 SILENT_SHARE = 0.1
-"""Of the time that work may stall. A process that does not answer at all is surely not working."""
+"""Of the time that work may stall. A process that does not answer at all is surely not working, unless it is
+still starting: loading a large library holds up all its threads."""
 # Each ticket on a sampler is an open call, and neither a weight swap nor the pulse may queue behind them.
 OPEN_CALLS = 100_000
 
@@ -119,7 +120,7 @@ class Member:
                 pulse.add_done_callback(lambda done: done.cancelled() or done.exception())
                 # Counted, not timed: a driver that was itself held up must not blame the actor.
                 while not pulse.done():
-                    if silent_s > SILENT_SHARE * hang_s:
+                    if silent_s > hang_s * (SILENT_SHARE if self.has_served else 1):
                         self.end(f"gave no sign of life for {silent_s} seconds (see cluster.hang_minutes).")
                     await asyncio.sleep(PULSE_S)
                     silent_s += PULSE_S

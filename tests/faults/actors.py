@@ -1,5 +1,7 @@
 """Actors of fixed latency that take notes in the folder TEST_NOTES, or misbehave."""
 
+import asyncio
+import ctypes
 import os
 import signal
 import time
@@ -45,6 +47,13 @@ class DiesOfTicketThree(Noting):
             note("deaths", os.getpid())
             os.kill(os.getpid(), signal.SIGKILL)
         return await super().sample(order)
+
+
+class LoadsALibrary(SleepingSampler):
+    async def open(self, *_):
+        await asyncio.sleep(1.5)
+        # A call through PyDLL keeps the interpreter's lock, as an import does.
+        await self._run(ctypes.PyDLL(None).sleep, 7)
 
 
 class FirstGetsStuck(Noting):

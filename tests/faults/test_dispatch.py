@@ -82,6 +82,11 @@ def test_a_sampler_whose_work_stops_is_replaced(train, capsys):
     assert "sampler 0 made no progress" in capsys.readouterr().out
 
 
+def test_a_sampler_that_is_silent_while_it_starts_is_left_alone(train, capsys):
+    train("steps=1", "cluster.hang_minutes=0.35", sampler=actors.LoadsALibrary)
+    assert "no sign of life" not in capsys.readouterr().out
+
+
 def test_a_ticket_that_kills_three_samplers_stops_the_run(train, tmp_path):
     with pytest.raises(PacelineError, match=r"Ticket [23] failed 3 times.*sampler 0 failed: ActorDiedError"):
         train("steps=3", sampler=actors.DiesOfTicketThree)
