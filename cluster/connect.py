@@ -100,7 +100,7 @@ def _private() -> Iterator[None]:
         import ray
         from ray._private import node, ray_constants
 
-        before = set(psutil.Process().children(recursive=True))
+        before, roots = set(psutil.Process().children()), set[psutil.Process]()
         try:
             # Ray's API server asks three clouds' metadata addresses who they are, even with the dashboard and usage
             # statistics off. No setting stops that, and a private cluster has no use for the server.
@@ -108,13 +108,26 @@ def _private() -> Iterator[None]:
                 mock.patch.object(node.Node, "start_api_server"),
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
             ):
-                ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+                try:
+                    ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+                finally:
+                    # Later children are not Ray's: a tracker's service, for one.
+                    roots = set(psutil.Process().children()) - before
             yield
         finally:
-            # Noted first: once the raylet is gone, its workers are no longer our descendants.
-            started = set(psutil.Process().children(recursive=True)) - before
-            ray.shutdown()
-            for process in started:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            psutil.wait_procs(started, timeout=5)
+            _shut_down(roots)
+
+
+def _shut_down(roots: set[psutil.Process]) -> None:
+    import ray
+
+    # Noted first: once the raylet is gone, its workers are no longer its descendants.
+    started = set(roots)
+    for root in roots:
+        with suppress(psutil.NoSuchProcess):
+            started.update(root.children(recursive=True))
+    ray.shutdown()
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(started, timeout=5)
