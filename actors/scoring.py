@@ -51,7 +51,7 @@ class Scoring:
             else:
                 count = min(self._brief, math.ceil(len(self._waiting) / len(scorers)))
             taken = [heapq.heappop(self._waiting)]
-            while len(taken) < count and self._waiting and self._go_together(taken[0], self._waiting[0]):
+            while len(taken) < count and self._go_together(taken[0], self._waiting[0]):
                 taken.append(heapq.heappop(self._waiting))
             calls = min(math.ceil(most / len(scorers)), most - self._calls) if most else 0
             self._calls += calls

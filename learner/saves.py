@@ -12,7 +12,7 @@ METADATA = "_CHECKPOINT_METADATA"
 
 
 def whole_steps(folder: epath.Path) -> list[int]:
-    return sorted(step for step, path in _by_step(folder).items() if (path / MARKER).exists())
+    return _steps(folder)[0]
 
 
 def survey(folder: epath.Path, saving: int | None = None) -> tuple[int, list[epath.Path]]:
@@ -21,19 +21,23 @@ def survey(folder: epath.Path, saving: int | None = None) -> tuple[int, list[epa
     `saving` is the step of a save that is known not to have ended. That may have left its own folder in any state, or
     an older one half deleted. Any other step that may be whole, and only lack its marker, is refused.
     """
-    paths, whole = _by_step(folder), whole_steps(folder)
-    unmarked, newest = sorted(paths.keys() - set(whole)), max(whole, default=0)
+    whole, unmarked = _steps(folder)
+    newest = max(whole, default=0)
     for step in unmarked:
-        if step > newest and step != saving and not _was_being_written(path := paths[step]):
+        if step > newest and step != saving and not _was_being_written(path := unmarked[step]):
             raise PacelineError(
                 f"{path} has no {MARKER}, but is no interrupted save either: it may be a copy. Nothing was deleted. "
                 f"If it is whole, put an empty {MARKER} in it; if not, copy it again or remove it."
             )
-    return newest, [paths[step] for step in unmarked if step > newest or saving == newest]
+    return newest, [path for step, path in unmarked.items() if step > newest or saving == newest]
 
 
-def _by_step(folder: epath.Path) -> dict[int, epath.Path]:
-    return {int(entry.name): entry for entry in folder.iterdir() if entry.name.isdecimal()} if folder.exists() else {}
+def _steps(folder: epath.Path) -> tuple[list[int], dict[int, epath.Path]]:
+    """Those that are whole, and the folders of the others. Both in order."""
+    entries = folder.iterdir() if folder.exists() else ()
+    paths = {int(entry.name): entry for entry in entries if entry.name.isdecimal()}
+    unmarked = {step: paths[step] for step in sorted(paths) if not (paths[step] / MARKER).exists()}
+    return sorted(paths.keys() - unmarked.keys()), unmarked
 
 
 def _was_being_written(path: epath.Path) -> bool:

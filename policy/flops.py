@@ -9,7 +9,7 @@ from policy.parameters import parameters
 
 def forward_flops(arch: Architecture, prompt: int, answers: Iterable[int]) -> int:
     """For one prompt, computed once, and answers of these lengths. A backward pass costs twice as much again."""
-    per_token = _products(arch)
+    per_token = _flops_per_token(arch)
     # A query meets each earlier key, and then each earlier value.
     per_pair = 4 * arch.layers * arch.heads * arch.head_size
 
@@ -22,5 +22,5 @@ def forward_flops(arch: Architecture, prompt: int, answers: Iterable[int]) -> in
 
 
 @cache
-def _products(arch: Architecture) -> int:
+def _flops_per_token(arch: Architecture) -> int:
     return 2 * arch.layers * sum(p.elements() for p in parameters(arch) if p.layers and len(p.shape) == 2)
