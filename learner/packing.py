@@ -1,6 +1,6 @@
 """Packs episodes into rows of one fixed shape. A prompt is written once for all its answers in a row."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import batched, groupby
 from typing import Any, NamedTuple
 
@@ -130,6 +130,6 @@ class _Row(_Room):
             column[self.targets : self.targets + len(answer)] = values
         super().add(example)
 
-    def _write(self, tokens: tuple[int, ...], start: int, position: int) -> None:
+    def _write(self, tokens: Sequence[int], start: int, position: int) -> None:
         self.arrays.tokens[start : start + len(tokens)] = tokens
         self.arrays.positions[start : start + len(tokens)] = np.arange(position, position + len(tokens))

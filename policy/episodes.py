@@ -1,5 +1,7 @@
 """The records that travel between samplers, scorers and the learner."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -26,8 +28,8 @@ class Prompt:
 class Episode:
     """One sampled answer. All of its tokens are trained on, the end-of-sequence token included."""
 
-    tokens: Tokens
-    logprobs: tuple[float, ...]
+    tokens: Sequence[int]
+    logprobs: Sequence[float]
     """The sampler's, at the sampling temperature."""
     version: int
     """The version that it began on."""
@@ -44,6 +46,9 @@ class Episode:
     def __post_init__(self) -> None:
         if len(self.tokens) != len(self.logprobs):
             raise ValueError(f"An episode has {len(self.tokens)} tokens but {len(self.logprobs)} logprobs.")
+        # A step has millions. As Python's own numbers they would take nine times the memory, and seconds to send.
+        object.__setattr__(self, "tokens", array("i", self.tokens))
+        object.__setattr__(self, "logprobs", array("f", self.logprobs))
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import secrets
+from array import array
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,11 @@ class RunFolder:
     @property
     def attempt(self) -> int:
         return self._record["attempts"]
+
+    @property
+    def id(self) -> str:
+        """Tells this run from an earlier one in the same place, and stays with it if it moves."""
+        return self._record["id"]
 
     @property
     def revision(self) -> str | None:
@@ -128,6 +135,7 @@ class RunFolder:
                 part.rmtree()
             save.rmtree()
         self.mark(
+            id=self._record.get("id") or secrets.token_hex(8),
             attempts=self.attempt + 1,
             saving=None,
             settings=settings_of(self.config),
@@ -151,7 +159,7 @@ class RunFolder:
         self._write(self.path / "config.yaml", OmegaConf.to_yaml(settings).encode())
 
     def write_episodes(self, kind: str, number: int, episodes: list[dict[str, Any]]) -> None:
-        self._write(self.path / kind / f"{number}.msgpack", msgpack.packb(episodes))
+        self._write(self.path / kind / f"{number}.msgpack", msgpack.packb(episodes, default=array.tolist))
 
     def add_metrics(self, step: int, values: dict[str, Any]) -> None:
         self._lines[step] = json.dumps({"step": step} | self.row(step) | values)

@@ -1,6 +1,5 @@
 """The metrics again, in Weights & Biases. Its own variables, such as WANDB_API_KEY and WANDB_MODE, apply."""
 
-import hashlib
 import importlib.util
 import tempfile
 
@@ -16,7 +15,7 @@ def check_wandb(config: Config) -> None:
 
 
 class WandB:
-    def __init__(self, config: Config, folder: str) -> None:
+    def __init__(self, config: Config, folder: str, run_id: str) -> None:
         import wandb
 
         try:
@@ -24,7 +23,7 @@ class WandB:
                 project=config.wandb_project,
                 name=config.run_name,
                 # Every attempt at a run adds to the same one there.
-                id=hashlib.sha256(folder.encode()).hexdigest()[:16],
+                id=run_id,
                 resume="allow",
                 config=config.model_dump(mode="json"),
                 dir=tempfile.gettempdir() if is_remote(folder) else folder,

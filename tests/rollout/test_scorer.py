@@ -103,7 +103,7 @@ def test_functions_are_called_as_trl_calls_them(file):
         # Two ids where the tokenizer would make one, and an id that it does not have.
         plain = score(s, group_of((a, b, 120, EOS)), step=4)
         chat = score(s, group_of("x", content=conversation), step=4)
-    assert plain.episodes[0].tokens == (a, b, 120, EOS)
+    assert list(plain.episodes[0].tokens) == [a, b, 120, EOS]
     seen = {"prompts": "q", "completions": "ab", "completion_ids": [a, b, 120, EOS], "level": 3}
     assert plain.episodes[0].extra == {"seen": seen}
     assert plain.logged == (("step", 0.4),)
