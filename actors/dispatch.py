@@ -15,7 +15,7 @@ from actors.paces import Paces
 from actors.scoring import Scoring
 from actors.team import Team
 from policy.episodes import Group
-from policy.errors import RewardsFailing
+from policy.errors import GivenUp
 from rollout.setup import Order
 
 
@@ -30,7 +30,7 @@ class Dispatcher:
         check: Callable[[Group], None],
         most_calls: int | None,
     ) -> None:
-        """`check` sees each group as it is scored, and may raise `RewardsFailing`."""
+        """`check` sees each group as it is scored, and may raise `GivenUp`."""
         self._tasks, self._team, self._ledger, self._strikes = tasks, team, ledger, strikes
         self._order_for, self._check, self._changed = order_for, check, team.changed
         self.version: int | None = None
@@ -124,5 +124,5 @@ class Dispatcher:
         self._ledger.accept(ticket, group)
         try:
             self._check(group)
-        except RewardsFailing as error:
+        except GivenUp as error:
             self.interrupt(error)

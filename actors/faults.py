@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,7 +11,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from policy.errors import PacelineError
+from policy.errors import GivenUp
 
 MOST_STRIKES = 3
 MOST_HOSTS_LOST = 20
@@ -43,6 +44,8 @@ class Lost(Exception):
 class Strikes:
     def __init__(self) -> None:
         self._faults: dict[str, list[Fault]] = defaultdict(list)
+        self.stop_gently: Callable[[GivenUp], bool] = lambda _: False
+        """Has the loop save, and then raise it. False if no loop runs."""
 
     async def add(self, work: str, fault: Fault) -> None:
         """`work` names what the fault undid, such as a ticket or a step."""
@@ -53,10 +56,15 @@ class Strikes:
             return
         preemptions = sum([await asyncio.shield(one.preempted) for one in faults])
         if len(faults) - preemptions >= MOST_STRIKES or preemptions >= MOST_HOSTS_LOST:
-            raise PacelineError(
+            message = (
                 f"{work.capitalize()} failed {len(faults)} times, so the run stops. The last time, {fault.cause}\n"
                 "The run folder's logs/ has the tracebacks. The same command resumes from the last checkpoint."
             )
+            self.give_up(GivenUp(message))
+
+    def give_up(self, error: GivenUp) -> None:
+        if not self.stop_gently(error):
+            raise error
 
     def clear(self, work: str) -> None:
         self._faults.pop(work, None)

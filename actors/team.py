@@ -23,6 +23,7 @@ from cluster.layout import Seat
 from cluster.placement import JOIN_S, Reservation, joined
 from cluster.plan import Plan
 from learner.setup import LearnerSetup
+from policy.errors import GivenUp
 from rollout.setup import SamplerSetup, ScorerSetup
 
 
@@ -39,7 +40,7 @@ class Team:
     def __init__(
         self, tasks: asyncio.TaskGroup, plan: Plan, hosts: Reservation, setups: Setups, strikes: Strikes
     ) -> None:
-        self._tasks, self.plan, self._hosts, self._setups = tasks, plan, hosts, setups
+        self._tasks, self.plan, self._hosts, self._setups, self._strikes = tasks, plan, hosts, setups, strikes
         self._fused, self._seeds = plan.layout.placement == "fused", count(setups.sampler.seed)
         self._offer: tuple[int, Parts] | None = None
         self._loading: dict[Member, int] = {}
@@ -79,6 +80,7 @@ class Team:
         `shared` is a folder that the driver and every learner rank must see.
         """
         self._tasks.create_task(self.learner.watch())
+        self._tasks.create_task(self._hosts.watch(until=lambda: all(one.node for one in self.learner.members)))
         self.resize(self.plan)
         if shared:
             await joined([self.learner.check_shared(shared)], "The learner's ranks")
@@ -174,9 +176,12 @@ class Team:
         def has_a_host() -> bool:
             return any(one.node and not one.fault for one in self._samplers.members.values())
 
-        while True:
-            await self.changed.until(lambda: not has_a_host())
-            await self._hosts.wait(has_a_host, "a host for a sampler", least_s=JOIN_S)
+        try:
+            while True:
+                await self.changed.until(lambda: not has_a_host())
+                await self._hosts.wait(has_a_host, "a host for a sampler", least_s=JOIN_S)
+        except GivenUp as error:
+            self._strikes.give_up(error)
 
     async def _to_traced(self, method: str) -> dict[str, bytes]:
         results = {}

@@ -10,9 +10,11 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from textwrap import shorten
 from typing import Any, Self
 
 import ray
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -24,7 +26,7 @@ from cluster.layout import Seat
 from cluster.nodes import ACCELERATOR, ROLE, SLICE_NAME, TOPOLOGY, WORKER_ID, Node, describe, name_of
 from cluster.plan import Plan
 from policy.config import Auto, unless_auto
-from policy.errors import PacelineError
+from policy.errors import GivenUp, PacelineError
 
 log = logging.getLogger("paceline")
 
@@ -33,6 +35,14 @@ JOIN_S = 600
 """For processes that have their chips to find each other and open them."""
 HUGE_PAGES = "glibc.malloc.hugetlb=1"
 """On a CPU, XLA maps its buffers anew for each call. In small pages, the faults take a third of a step."""
+
+
+class HostsFailed(PacelineError):
+    """Before the learner's ranks had started on them. If one of `nodes` is gone, it was a preemption."""
+
+    def __init__(self, cause: str, hosts: "list[_Host]") -> None:
+        super().__init__(cause)
+        self.nodes = [host.node["NodeID"] for host in hosts]
 
 
 @dataclass(frozen=True)
@@ -133,12 +143,20 @@ class Reservation:
                 resource, notice = self._plan.chip.resource, now + NOTICE_EVERY_S
                 state = f"{describe(live_nodes())}; {ray.available_resources().get(resource, 0):g} {resource}s are free"
                 if now > deadline:
-                    raise PacelineError(
+                    raise GivenUp(
                         f"Waited {self._wait_minutes:g} minutes for {wanted}. The cluster has {state}. Check that the "
                         "hosts can start and that no other job holds them, or raise cluster.wait_minutes."
                     )
                 log.info(f"Waiting for {wanted}, for {now - began:.0f} s so far. The cluster has {state}")
             await asyncio.sleep(min(1, 0.05 + (now - began) / 10))
+
+    async def watch(self, until: Callable[[], bool]) -> None:
+        """Work that has not yet started on a host does not fail when the host goes. It stays pending."""
+        while self._hosts and not until():
+            alive = {node["NodeID"] for node in live_nodes()}
+            if gone := [host for host in self._hosts if host.node["NodeID"] not in alive]:
+                raise HostsFailed(f"{name_of(gone[0].node)} went before the learner had started.", gone)
+            await asyncio.sleep(0.2)
 
     async def _reserve_slice(self, whole: Slice) -> list[_Host]:
         selector, bundle = _selector(whole, "samplers"), {"TPU": whole.chips_per_host}
@@ -150,8 +168,14 @@ class Reservation:
         while not hosts:
             (first,) = await self._receive(self._ask([{key: 1}], [selector]), str(whole))
             hosts = await self._rest_of_slice(first, whole)
-        ranks = len(self._plan.layout.learner)
-        return await _neighbours_first(hosts, whole, ranks) if 1 < ranks < whole.hosts else hosts
+        if not 1 < (ranks := len(self._plan.layout.learner)) < whole.hosts:
+            return hosts
+        self._hosts, ordering = hosts, asyncio.create_task(_neighbours_first(hosts, whole, ranks))
+        try:
+            await self.watch(until=ordering.done)
+            return ordering.result()
+        finally:
+            ordering.cancel()
 
     async def _rest_of_slice(self, first: _Host, whole: Slice) -> list[_Host]:
         """None if the first host goes meanwhile: a slice that was preempted comes back under another name."""
@@ -198,7 +222,11 @@ async def _neighbours_first(hosts: list[_Host], whole: Slice, ranks: int) -> lis
         ask.options(scheduling_strategy=PlacementGroupSchedulingStrategy(host.group, host.bundle)).remote(whole.chip)
         for host in hosts
     ]
-    corners = await joined(calls, f"The {len(hosts)} hosts of {whole}")
+    try:
+        corners = await joined(calls, f"The {len(hosts)} hosts of {whole}")
+    except RayError as error:
+        cause = shorten(str(getattr(error, "cause", error)), 400).rstrip(".")
+        raise HostsFailed(f"A host of {whole} could not open its chips: {cause}.", hosts) from error
     block = whole.parts()[ranks].host_grid
 
     def order(index: int) -> tuple[bool, int, int, int]:

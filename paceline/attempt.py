@@ -5,11 +5,11 @@ import logging
 from contextlib import suppress
 
 from actors.dispatch import Dispatcher
-from actors.faults import Lost, Strikes
+from actors.faults import Fault, Lost, Strikes
 from actors.ledger import Ledger
 from actors.team import Team, working_team
 from cluster.connect import draining_nodes
-from cluster.placement import Reservation
+from cluster.placement import HostsFailed, Reservation
 from cluster.plan import Plan
 from paceline.inputs import Inputs
 from paceline.loop import run_loop
@@ -18,7 +18,7 @@ from paceline.runs.recorder import Recorder
 from paceline.saving import Saver
 from paceline.setups import setups_for
 from paceline.stopping import Stop, Stopped
-from policy.errors import RewardsFailing
+from policy.errors import GivenUp
 
 log = logging.getLogger("paceline")
 
@@ -46,6 +46,7 @@ class Attempt:
             compiled=str(folder.compiled),
             attempt=folder.attempt,
         )
+        strikes.stop_gently = self.interrupt
         self.recorder.progress.show("waiting for hosts")
         try:
             async with Reservation(self.plan, self._inputs.config.cluster.wait_minutes) as hosts:
@@ -55,16 +56,18 @@ class Attempt:
                 async with working_team(self.plan, hosts, setups, strikes, self._before_the_end) as (tasks, self.team):
                     tasks.create_task(self._follow_cluster(self.team, stop))
                     await self._train(tasks, self.team, strikes)
+        except HostsFailed as error:
+            raise Lost(Fault(str(error), error.nodes)) from error
         finally:
             self._dispatcher = None
             if self._saver:
                 self._saver.abandon()
 
-    def interrupt(self) -> bool:
-        """Has the loop save and raise `Stopped`. False if it has not begun, and so has nothing to save."""
+    def interrupt(self, error: Stopped | GivenUp) -> bool:
+        """Has the loop save and raise it. False if it has not begun, and so has nothing to save."""
         if begun := self._dispatcher is not None and self._dispatcher.version is not None:
             assert self._dispatcher
-            self._dispatcher.interrupt(Stopped())
+            self._dispatcher.interrupt(error)
         return begun
 
     async def _train(self, tasks: asyncio.TaskGroup, team: Team, strikes: Strikes) -> None:
@@ -83,7 +86,7 @@ class Attempt:
         self._dispatcher, self._saver = dispatcher, Saver(config.checkpoint, team.learner, self.recorder, self._start)
         try:
             await run_loop(config, team, dispatcher, self.recorder, self._saver, len(inputs.held_out or ()))
-        except (Stopped, RewardsFailing):
+        except (Stopped, GivenUp):
             self._saver.save()
             await self._saver.finish()
             if team.learner.version:

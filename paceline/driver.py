@@ -23,6 +23,7 @@ from paceline.runs.log import RunLog
 from paceline.runs.recorder import Recorder
 from paceline.runs.utilisation import Meter, forwards
 from paceline.stopping import Stop, Stopped
+from policy.errors import PacelineError
 from rollout.trial import judge_trial, trial_group
 
 log = logging.getLogger("paceline")
@@ -39,7 +40,7 @@ class Driver:
 
     async def run(self, start: int) -> signal.Signals | None:
         """Returns the signal that stopped it before the end, if one did."""
-        with Stop(gently=lambda: bool(self._attempt and self._attempt.interrupt())) as stop:
+        with Stop(gently=lambda: bool(self._attempt and self._attempt.interrupt(Stopped()))) as stop:
             try:
                 async with listening(self._answer):
                     while not await self._try_from(start, stop):
@@ -96,8 +97,18 @@ class Driver:
         """To `paceline scale`, and with no counts to `paceline status`."""
         assert self._attempt
         if counts:
-            workload = self._workload.changed({f"cluster.{role}": count for role, count in counts.items()})
-            self._plan = self._attempt.plan = rescaled(workload, self._plan, live_nodes(), autoscaled())
-            self._workload = workload
+            self._workload, self._plan = self._rescaled(counts)
+            self._attempt.plan = self._plan
             log.info(f"Scaling to {' '.join(f'{role}={count}' for role, count in counts.items())}")
-        return status_of(self._config, str(self._folder.path), self._attempt)
+        return status_of(self._config, str(self._folder.path), self._attempt, self._could_have)
+
+    def _rescaled(self, counts: dict[str, int]) -> tuple[Workload, Plan]:
+        workload = self._workload.changed({f"cluster.{role}": count for role, count in counts.items()})
+        return workload, rescaled(workload, self._plan, live_nodes(), autoscaled())
+
+    def _could_have(self, role: str, count: int) -> bool:
+        try:
+            self._rescaled({role: count})
+        except PacelineError:
+            return False
+        return True

@@ -12,8 +12,8 @@ class Unreachable(PacelineError):
     """The network, a credential or a chip is missing here and now. Another machine, or another try, might have it."""
 
 
-class RewardsFailing(PacelineError):
-    """Nothing is wrong with the learner, so the run saves before it stops."""
+class GivenUp(PacelineError):
+    """Rewards or actors keep failing, or hosts stay away. If the learner is well, the run saves before it stops."""
 
 
 def explain_full_disk(error: BaseException, which: str) -> None:

@@ -1,7 +1,7 @@
 """What a live driver says of its run."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +15,11 @@ if TYPE_CHECKING:
 
 PHASES = {"sample": "sampling", "score": "scoring", "learn": "the learner", "sync": "weight sync"}
 
+type CouldHave = Callable[[str, int], bool]
+"""Whether `paceline scale` would accept so many of a role."""
 
-def status_of(config: Config, folder: str, attempt: "Attempt") -> dict[str, Any]:
+
+def status_of(config: Config, folder: str, attempt: "Attempt", could_have: CouldHave) -> dict[str, Any]:
     progress, plan = attempt.recorder.progress, attempt.plan
     hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in live_nodes()}
     counts = {"samplers": len(plan.layout.samplers), "scorers": plan.scorers}
@@ -28,27 +31,35 @@ def status_of(config: Config, folder: str, attempt: "Attempt") -> dict[str, Any]
         "left_s": progress.left_s,
         "activity": progress.activity,
         "actors": [_about(member, hosts) for member in (attempt.team.members if attempt.team else ())],
-        "bottleneck": bottleneck(config, progress.recent, plan.layout.placement == "fused", **counts),
+        "bottleneck": bottleneck(config, progress.recent, plan.layout.placement == "fused", counts, could_have),
     }
 
 
-def bottleneck(config: Config, rows: Sequence[Metrics], fused: bool, samplers: int, scorers: int) -> str | None:
+def bottleneck(
+    config: Config, rows: Sequence[Metrics], fused: bool, counts: dict[str, int], could_have: CouldHave
+) -> str | None:
     """What the loop has waited for longest in the recent steps, and the way to shorten it."""
     if not rows:
         return None
     waits = {phase: median(row[f"time/{phase}"] or 0 for row in rows) for phase in PHASES}
     phase, rl = max(waits, key=waits.__getitem__), config.rl
-    scale = f"paceline scale {shlex.quote(config.run_name)}"
+
+    def add(role: str, wanted: int) -> str | None:
+        count = next((count for count in (wanted, counts[role] + 1) if could_have(role, count)), None)
+        return f"Add {role}: paceline scale {shlex.quote(config.run_name)} {role}={count}" if count else None
+
     if phase == "score":
-        fix = f"Add scorers: {scale} scorers={2 * scorers}"
+        fix = add("scorers", 2 * counts["scorers"]) or "Resume on larger hosts, with more cluster.scorers"
     elif phase == "learn":
         fix = "Resume with more cluster.learner_chips or cluster.learner_hosts"
     elif fused:
         fix = "Resume with cluster.placement=split, and more cluster.samplers"
     elif phase == "sync":
         fix = "Resume with rl.max_lag=1, which hides it" if not rl.max_lag else "Resume with more cluster.learner_hosts"
-    elif samplers < (groups := rl.prompts_per_step * (rl.max_lag + 1)):
-        fix = f"Add samplers: {scale} samplers={min(groups, 2 * samplers)}"
+    elif counts["samplers"] < (groups := rl.prompts_per_step * (rl.max_lag + 1)):
+        fix = add("samplers", min(groups, 2 * counts["samplers"])) or (
+            "No more samplers fit. Resume on more hardware: on TPUs, see cluster.topology and cluster.sampler_topology"
+        )
     else:
         fix = f"Each group already has a sampler to itself. Resume with rl.max_lag={rl.max_lag + 1}"
     return f"{PHASES[phase]}, {waits[phase] / sum(waits.values()):.0%} of a step. {fix}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from policy.episodes import Group
-from policy.errors import RewardsFailing
+from policy.errors import GivenUp
 
 log = logging.getLogger("paceline")
 
@@ -46,7 +46,7 @@ class RewardWatch:
 def _stop(what: str, group: Group) -> NoReturn:
     last = group.failures[-1]
     log.debug(last.traceback)
-    raise RewardsFailing(
+    raise GivenUp(
         f"{what}. The reward {last.function} failed: {last.summary} Once it works, the same command resumes; "
         "after an edit of its file, add allow_changes=rewards.functions."
     )

@@ -87,10 +87,10 @@ def test_a_sampler_that_is_silent_while_it_starts_is_left_alone(train, capsys):
     assert "no sign of life" not in capsys.readouterr().out
 
 
-def test_a_ticket_that_kills_three_samplers_stops_the_run(train, tmp_path):
+def test_a_ticket_that_kills_three_samplers_stops_the_run_once_it_is_saved(train, tmp_path, capsys):
     with pytest.raises(PacelineError, match=r"Ticket [23] failed 3 times.*sampler 0 failed: ActorDiedError"):
         train("steps=3", sampler=actors.DiesOfTicketThree)
-    assert len(notes(tmp_path, "deaths")) == 3
+    assert len(notes(tmp_path, "deaths")) == 3 and "Step 1 is saved" in capsys.readouterr().out
 
 
 def test_the_ticket_whose_reward_kills_three_scorers_stops_the_run(train, tmp_path, scorer_calls):
