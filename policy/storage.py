@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,7 +34,8 @@ def open_path(name: str) -> "epath.Path":
 def write_whole(file: "epath.Path", content: bytes) -> None:
     """Or not at all. An object store does that by itself, and cannot rename."""
     if is_remote(str(file)):
-        file.write_bytes(content)
+        with using(file):
+            file.write_bytes(content)
         return
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     try:
@@ -42,6 +43,11 @@ def write_whole(file: "epath.Path", content: bytes) -> None:
         os.replace(partial, file)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def using(file: "epath.Path") -> AbstractContextManager[None]:
+    """A bucket that passed its check can still fail later, as when credentials expire."""
+    return explain_storage_errors("", str(file)) if is_remote(str(file)) else nullcontext()
 
 
 def bucket_of(setting: str, url: str) -> str:
@@ -66,13 +72,14 @@ def explain_storage_errors(setting: str, url: str) -> Iterator[None]:
     from gcsfs.retry import HttpError
     from google.auth.exceptions import GoogleAuthError
 
+    what = f"{setting}={url}" if setting else url
     try:
         yield
     except FileNotFoundError:
-        raise PacelineError(f"{setting}={url}: there is no such bucket or file. Check the path.") from None
+        raise PacelineError(f"{what}: there is no such bucket or file. Check the path.") from None
     except (OSError, TimeoutError, ValueError, ClientError, HttpError, GoogleAuthError) as error:
         raise Unreachable(
-            f"{setting}={url} cannot be used: {' '.join(str(error).split())[:200] or 'no answer in time'}. Check the "
+            f"{what} cannot be used: {' '.join(str(error).split())[:200] or 'no answer in time'}. Check the "
             "network and the credentials: `gcloud auth application-default login`, or on GKE the bucket's binding "
             "to the roles storage.objectAdmin and storage.bucketViewer."
         ) from None

@@ -16,7 +16,7 @@ import psutil
 from etils import epath
 
 from policy.errors import PacelineError
-from policy.storage import is_remote, write_whole
+from policy.storage import is_remote, using, write_whole
 
 # A bucket allows one write a second to an object.
 RENEW_S, EXPIRY_S = 2.0, 10.0
@@ -41,7 +41,7 @@ class Lease:
             self._renew()
 
     def release(self) -> None:
-        with self._lock, suppress(PacelineError, OSError):
+        with self._lock, suppress(PacelineError, OSError), using(self._file):
             self._released.set()
             self._check_mine()
             self._file.unlink(missing_ok=True)
@@ -88,14 +88,14 @@ class Lease:
         )
 
     def _read(self) -> dict[str, Any] | None:
-        try:
+        with using(self._file), suppress(FileNotFoundError, json.JSONDecodeError):
             return json.loads(self._file.read_text())
-        except (FileNotFoundError, ValueError):
-            return None
+        return None
 
     def _write(self) -> None:
         began = time.monotonic()
-        write_whole(self._file, json.dumps(self._mine | {"renewed": began}).encode())
+        # Always the same size: gcsfs asks for that first, and would read only so much of a renewal in between.
+        write_whole(self._file, json.dumps(self._mine | {"renewed": began}).ljust(1024).encode())
         self._renewed = began
 
 

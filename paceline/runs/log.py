@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Self
 
+from policy.errors import PacelineError
 from policy.storage import write_whole
 
 if TYPE_CHECKING:
@@ -64,8 +65,8 @@ class RunLog(logging.Handler):
         log.removeHandler(self)
         log.setLevel(self._before[0])
         log.propagate = self._before[1]
-        # A full disk has been reported already.
-        with suppress(OSError):
+        # A full disk or a failing bucket has been reported already.
+        with suppress(OSError, PacelineError):
             self.save()
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -27,6 +27,7 @@ from paceline.runs.utilisation import Meter
 from paceline.runs.wandb import WandB
 from paceline.runs.warnings import Signs
 from policy.errors import PacelineError
+from policy.storage import write_whole
 
 log = logging.getLogger("paceline")
 
@@ -37,7 +38,9 @@ class Recorder:
     def __init__(self, config: Config, folder: RunFolder, run_log: RunLog, start: int, meter: Meter) -> None:
         self._folder, self._run_log, self._meter = folder, run_log, meter
         self._correctness = config.rewards.correctness_name
-        self._trackers: list[TensorBoard | WandB] = [WandB(config, str(folder.path))] if config.wandb_project else []
+        self._trackers: list[TensorBoard | WandB] = []
+        if config.wandb_project:
+            self._trackers.append(WandB(config, str(folder.path), folder.id))
         self._trackers.append(TensorBoard(folder.tensorboard, start))
         self.progress, self._watch = Progress(start, config.steps), RewardWatch(config.rewards.max_failure_rate)
         self._signs, self._report_at = Signs(config.steps), 0.0
@@ -89,7 +92,7 @@ class Recorder:
         def write() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             for name, trace in by_actor.items():
-                (folder / f"{name}.xplane.pb").write_bytes(trace)
+                write_whole(folder / f"{name}.xplane.pb", trace)
 
         await self._write(write)
         log.info(f"The trace of step {step} is in {folder}")
@@ -122,7 +125,7 @@ class Recorder:
     def close(self) -> None:
         self._writer.shutdown()
         self.progress.close()
-        # A full disk or a lost lease has been reported already.
+        # A full disk, a failing bucket or a lost lease has been reported already.
         with suppress(OSError, PacelineError):
             self._write_report()
         for tracker in self._trackers:

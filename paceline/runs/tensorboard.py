@@ -10,7 +10,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
 from paceline.runs.metrics import Metrics
-from policy.storage import is_remote
+from policy.storage import is_remote, write_whole
 
 
 class TensorBoard:
@@ -32,7 +32,7 @@ class TensorBoard:
                 self._writer.write_event(Event(wall_time=time.time(), step=step, summary=scalar(name, value)))
         self._writer.flush()
         for file in Path(self._scratch.name).iterdir() if self._scratch else ():
-            (self._folder / file.name).write_bytes(file.read_bytes())
+            write_whole(self._folder / file.name, file.read_bytes())
 
     def close(self) -> None:
         self._writer.close()

@@ -1,11 +1,15 @@
 """`gs://`, against an emulator."""
 
 import json
+from contextlib import closing
+from unittest import mock
 
 import pytest
+from gcsfs.retry import HttpError
 
 from paceline import PacelineError, load_config
-from paceline.runs.folder import RunFolder
+from paceline.runs.folder import Origin, RunFolder
+from paceline.runs.log import RunLog
 from policy.source import find_model
 from policy.storage import Mirror, open_path
 from rollout.sources import open_source
@@ -74,3 +78,16 @@ def test_mistakes_name_the_setting(bucket, tiny):
     ]:
         with pytest.raises(PacelineError, match=message):
             load()
+
+
+def test_a_bucket_that_fails_in_mid_run_is_one_message(bucket):
+    run = RunFolder(load_config(f"output_dir={bucket}"))
+    run.begin_attempt(0, Origin({}, None, 1))
+    with (
+        mock.patch("gcsfs.GCSFileSystem._call", side_effect=HttpError({"code": 401, "message": "expired"})),
+        pytest.raises(PacelineError, match=r"quickstart/.* cannot be used: expired.*credentials"),
+        closing(run),
+        RunLog() as log,
+    ):
+        log.write_to(run.log_file)
+        run.add_metrics(1, {})

@@ -1,6 +1,7 @@
 import itertools
 import json
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -50,3 +51,14 @@ def test_on_the_same_machine_a_dead_holder_is_known_at_once(tmp_path, monkeypatc
     # Its process id has since been given to another process.
     (tmp_path / ".lease").write_text(json.dumps(record | {"began": record["began"] - 60}))
     Lease(open_path(str(tmp_path))).release()
+
+
+def test_every_renewal_has_the_same_size(folder, monkeypatch):
+    held, sizes = Lease(folder), set()
+    for now in (9.5, 10.123456789):
+        with monkeypatch.context() as patch:
+            patch.setattr(lease, "time", SimpleNamespace(monotonic=lambda now=now: now))
+            held._renew()
+        sizes.add(len((folder / ".lease").read_bytes()))
+    held.release()
+    assert len(sizes) == 1
