@@ -104,7 +104,7 @@ def load_inputs(
         tokenizer.backend_tokenizer.to_str(),
         stop_tokens(model, tokenizer),
         config.rewards.model_copy(update={"functions": entries}),
-        given.functions,
+        given.functions | {entry: file.read_bytes() for entry in entries if (file := file_of(entry))},
         train,
         prompts.get("data.eval"),
         _origin(config, model, train),

@@ -69,10 +69,10 @@ class RewardProcess:
         self.is_async: dict[str, bool] = self._pool.schedule(_load, arguments).result()
 
 
-def _load(entries: list[str], pickled: dict[str, bytes]) -> dict[str, bool]:
+def _load(entries: list[str], functions: dict[str, bytes]) -> dict[str, bool]:
     # The platform's own again. A reward's children could not import its file by name, if they were spawned.
     multiprocessing.set_start_method(None, force=True)
-    receive(pickled)
+    receive(functions)
     kinds = {entry: is_async(entry) for entry in entries}
     # pebble's own handler is Python code, which a long call into C would keep waiting.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

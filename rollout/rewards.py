@@ -7,7 +7,7 @@ from typing import Any
 
 from policy.errors import PacelineError
 from rollout.built_in import BUILT_IN
-from rollout.user_files import load_function
+from rollout.user_files import load_function, pin
 
 type Reward = Callable[..., Any]
 
@@ -18,11 +18,12 @@ OBJECT = "python:"
 _objects: dict[str, Reward] = {}
 
 
-def receive(pickled: Mapping[str, bytes]) -> None:
-    """Makes a script's functions known to this process."""
+def receive(functions: Mapping[str, bytes]) -> None:
+    """Makes `ScorerSetup.functions` known to this process."""
+    pin({entry: source for entry, source in functions.items() if not entry.startswith(OBJECT)})
     try:
         _objects.clear()
-        _objects.update({entry: pickle.loads(function) for entry, function in pickled.items()})
+        _objects.update({entry: pickle.loads(one) for entry, one in functions.items() if entry.startswith(OBJECT)})
     except ImportError as error:
         raise PacelineError(
             f"A reward function needs what the scorer's host lacks: {error}. Install it there."

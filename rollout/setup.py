@@ -56,4 +56,4 @@ class ScorerSetup:
     max_new_tokens: int
     compat: CompatConfig | None = None
     functions: dict[str, bytes] = field(default_factory=dict)
-    """A script's own, pickled."""
+    """By entry: a script's own function, pickled, or a file as the driver read it."""

@@ -51,7 +51,13 @@ def open_source(setting: str, source: str, subset: str | None, split: str) -> It
 
 
 def numbered(rows: Iterable[Mapping[str, Any]], shown: str) -> Iterator[Row]:
-    return (Row(dict(columns), shown, "row", number) for number, columns in enumerate(rows, 1))
+    for number, columns in enumerate(rows, 1):
+        if not isinstance(columns, Mapping):
+            raise PacelineError(
+                f"Row {number} of {shown} is a {type(columns).__name__}. Pass dicts such as {{'prompt': ...}}, or for "
+                "a pandas frame its to_dict('records')."
+            )
+        yield Row(dict(columns), shown, "row", number)
 
 
 def _files(setting: str, files: dict[Path, str]) -> Iterator[Row]:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,13 @@ from policy.storage import Mirror, is_remote
 
 _folders: set[str] = set()
 """Of the files that have been imported."""
+_pinned: dict[str, bytes] = {}
+
+
+def pin(sources: Mapping[str, bytes]) -> None:
+    """These entries are imported from this text. Their files may have been edited since the run began."""
+    _pinned.clear()
+    _pinned.update(sources)
 
 
 def load_function(setting: str, entry: str) -> Callable[..., Any]:
@@ -27,10 +34,10 @@ def load_function(setting: str, entry: str) -> Callable[..., Any]:
         raise PacelineError(
             f"{setting}: {entry} names no function. Write file.py:function, or package.module:function."
         )
-    if (file := file_of(entry)) and not file.is_file():
+    if (file := file_of(entry)) and not (entry in _pinned or file.is_file()):
         raise PacelineError(f"{setting}: there is no file {file}. Check the path.")
     try:
-        module = _import(file) if file else importlib.import_module(place)
+        module = _import(file, _pinned.get(entry) or file.read_bytes()) if file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise PacelineError(f"{setting}: cannot import {file or place}: {describe_error(error, place)}") from error
     if file:
@@ -90,11 +97,11 @@ def _offer_siblings(folder: Path) -> None:
 
 
 @cache
-def _import(file: Path) -> ModuleType:
+def _import(file: Path, source: bytes) -> ModuleType:
     # A name of its own, so that a file called math.py or rewards.py replaces no other module.
     spec = importlib.util.spec_from_file_location(f"_reward_{len(sys.modules)}_{file.stem}", file)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     _offer_siblings(file.parent)
-    spec.loader.exec_module(module)
+    exec(compile(source, file, "exec"), vars(module))
     return module

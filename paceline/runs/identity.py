@@ -6,14 +6,15 @@ run.json keeps both parts. What goes into a digest is therefore part of the run 
 import hashlib
 import inspect
 import tokenize
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
-from types import CodeType
+from types import CellType, CodeType
 from typing import Any
 
 from paceline.config import Config
-from paceline.keys import SETTINGS, flatten
+from paceline.keys import RENAMED, SETTINGS, flatten
 from policy.errors import PacelineError
 from policy.maxtext import find_checkpoint
 from policy.source import SMALL_FILES, ModelSource
@@ -48,6 +49,7 @@ def settings_of(config: Config) -> dict[str, Any]:
 
 def changed_settings(saved: Mapping[str, Any], config: Config) -> dict[str, str]:
     """A setting that is newer than the run had its default."""
+    saved = {RENAMED.get(key, key): value for key, value in saved.items()}
     now, old = settings_of(config), {key: saved.get(key, SETTINGS[key].default) for key in BY_VALUE}
     return {key: f"{key}={old[key]}, not {now[key]}" for key in BY_VALUE if now[key] != old[key]}
 
@@ -97,18 +99,41 @@ def model_digest(model: ModelSource) -> str:
 
 
 def rewards_digest(entries: list[str]) -> str:
-    """Of each function's name, and its file, or the bytecode of a script's own. Line endings do not count."""
+    """Of each function's name, and its file, or what a script's own consists of. Line endings do not count."""
     digest = hashlib.sha256()
     for entry in entries:
-        digest.update(f"{entry.rpartition(':')[2]}\n".encode())
-        if file := file_of(entry):
+        file = file_of(entry)
+        digest.update(f"{entry.rpartition(':')[2] if file else entry}\n".encode())
+        if file:
             with tokenize.open(file) as source:
                 digest.update(source.read().encode())
         elif entry.startswith(OBJECT):
             # Not its pickle, which differs from one process to the next.
-            code = getattr(inspect.unwrap(load_reward(entry)), "__code__", None)
-            digest.update(_spelled(code).encode() if code else b"")
+            digest.update(repr(_parts(load_reward(entry))).encode())
     return digest.hexdigest()
+
+
+def _parts(reward: Any) -> list[object]:
+    """Its bytecode, and the numbers that it is bound to. Strings may be paths, addresses or keys, which may change."""
+    reward = reward if inspect.ismethod(reward) or isinstance(reward, partial) else inspect.unwrap(reward)
+    if isinstance(reward, partial):
+        return [*_parts(reward.func), *_numbers(reward.args), *_named_numbers(reward.keywords)]
+    if inspect.isfunction(reward):
+        code, filled = reward.__code__, [cell for cell in reward.__closure__ or () if cell != CellType()]
+        bound = *(reward.__defaults__ or ()), *(cell.cell_contents for cell in filled)
+        used = {name: reward.__globals__.get(name) for name in code.co_names}
+        return [_spelled(code), *_numbers(bound), *_named_numbers(used | (reward.__kwdefaults__ or {}))]
+    if inspect.ismethod(method := reward if inspect.ismethod(reward) else reward.__call__):
+        return [*_parts(method.__func__), *_named_numbers(getattr(method.__self__, "__dict__", {}))]
+    return []
+
+
+def _numbers(values: Iterable[object]) -> list[float]:
+    return [float(value) for value in values if isinstance(value, int | float)]
+
+
+def _named_numbers(values: Mapping[str, object]) -> list[tuple[str, float]]:
+    return [(name, number) for name in sorted(values) for number in _numbers([values[name]])]
 
 
 def _spelled(value: object) -> str:

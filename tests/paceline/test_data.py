@@ -1,4 +1,7 @@
 import logging
+import sys
+from contextlib import closing
+from unittest import mock
 
 import pytest
 from datasets import Dataset
@@ -6,6 +9,8 @@ from datasets import Dataset
 from actors.ledger import Ticket
 from paceline import PacelineError, load_config
 from paceline.inputs import load_inputs
+from policy.episodes import Episode, Group
+from rollout.scorer import Scorer
 from tests.runs import toy_task
 
 
@@ -112,3 +117,21 @@ def test_a_clip_that_cannot_act_is_pointed_out(load, caplog):
     assert "never clip" not in caplog.text
     load("rl.clip_high=0.3")
     assert "rl.clip_high will never clip" in caplog.text
+
+
+def test_a_scorer_that_starts_later_runs_the_reward_file_as_the_run_found_it(load, tmp_path):
+    inputs = load("rewards.functions=own.py:f", own_py="def f(completions): return [1]")
+    (tmp_path / "own.py").write_text("def f(completions): return [200]")
+    with closing(Scorer(inputs.scorer_setup)) as scorer:
+        (group,) = scorer.score([Group(0, inputs.train[0], (Episode((5,), (0,), 0, "stop"),))], step=0)
+    assert group.episodes[0].reward == 1
+
+
+def test_a_transforms_chat_template_gives_the_same_rows_on_any_day(load):
+    applies = "tokenizer.apply_chat_template([row], chat_template='{{ strftime_now(\"%Y\") }}', tokenize=False)"
+    files = {
+        "own_py": "def f(row): pass",
+        "dated_py": f"def transform(_, tokenizer, **__): return lambda row: {{'prompt': {applies}}}",
+    }
+    with mock.patch("sys.path", [".", *sys.path]):
+        assert load("data.transform=own.py:f", "compat.module=dated", **files).train[0].content == "2024"

@@ -4,7 +4,7 @@ from zipfile import ZipFile
 
 import pytest
 
-from paceline import PacelineError, load_config
+from paceline import PacelineError, keys, load_config
 from paceline.runs.folder import Origin, RunFolder
 
 ORIGIN = Origin({"model.name": "m", "data.train": "d", "rewards.functions": "r"}, "commit", parameters=7)
@@ -100,6 +100,22 @@ def test_an_override_allows_what_it_names_once_and_never_another_shape(folder, s
     run.begin_attempt(start, other)
     assert "allow_changes" not in (run.path / "config.yaml").read_text()
     assert folder("seed=1").resume_step() == 2
+
+
+def test_a_run_resumes_after_a_setting_was_added_or_renamed(folder, stopped, monkeypatch):
+    stopped.mark(settings={"model.name": "m", "rl.answers": 5})
+    monkeypatch.setitem(keys.RENAMED, "rl.answers", "rl.group_size")
+    newest = RunFolder(
+        load_config(f"output_dir={stopped.path.parent}", "model.name=m", "run_name=quickstart", "rl.group_size=5")
+    )
+    assert newest.resume_step() == 2
+
+
+def test_a_run_keeps_its_id_and_a_new_one_in_its_place_has_another(folder, stopped):
+    (resumed := folder()).begin_attempt(2, ORIGIN)
+    resumed.path.rmtree()
+    (new := folder()).begin_attempt(0, ORIGIN)
+    assert stopped.id == resumed.id != new.id
 
 
 def test_a_live_run_is_not_taken_over(stopped, tmp_path):
