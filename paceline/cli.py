@@ -84,7 +84,7 @@ def _export(
 @app.command("report", context_settings=HELP)
 def _report(
     folders: Annotated[list[str], typer.Argument(metavar="RUN_FOLDER [MORE ...]")],
-    output: Annotated[str | None, typer.Option(help="Unset, report.html or comparison.html in the first.")] = None,
+    output: Annotated[str | None, typer.Option(help="A file or a folder. Unset, the first run's folder.")] = None,
 ) -> None:
     """Write a run's report again, or one that compares several runs."""
     from paceline.report.command import write_report

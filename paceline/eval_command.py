@@ -1,5 +1,7 @@
 """`paceline eval`: finds what is to be scored, and with which settings."""
 
+import logging
+
 from cluster.connect import autoscaled, connect, has_cluster
 from paceline.config import Config
 from paceline.inputs import load_inputs
@@ -10,6 +12,8 @@ from paceline.runs.metrics import Metrics
 from paceline.runs.stored import StoredRun, is_run, open_run
 from policy.errors import PacelineError
 
+log = logging.getLogger("paceline")
+
 
 def evaluate(arguments: list[str], step: int | None) -> Metrics:
     config, run = _settings(arguments)
@@ -18,8 +22,9 @@ def evaluate(arguments: list[str], step: int | None) -> Metrics:
     if not (config.eval.prompts and (config.data.eval or config.data.eval_fraction)):
         raise PacelineError("There are no rows to evaluate on. Set data.eval, and leave eval.prompts above 0.")
     version = run.checkpoint(step) if run else 0
-    # With no step left to take, the learner only passes its weights on.
-    config = config.model_copy(update={"steps": version, "epochs": None})
+    log.info(f"Evaluating step {version} of {run.path}" if run else f"Evaluating {config.model.name}")
+    # The training rows are not read, and so cannot be counted.
+    config = config.model_copy(update={"epochs": None})
     inputs = load_inputs(config, run.revision_for(config) if run else None, training=False)
     workload, private = workload_for(config, inputs.model.architecture, inputs.longest_prompt), not has_cluster()
     # A model's own weights are then held as LoRA's frozen base is, and the plan needs no room for an optimizer.
@@ -41,6 +46,8 @@ def _settings(arguments: list[str]) -> tuple[Config, StoredRun | None]:
     if target and is_run(target):
         if rest and names_a_recipe(rest[0]):
             raise PacelineError(f"A run brings its own settings. Change them with key=value, or name {target}/model.")
+        if lengths := [one for one in rest if one.partition("=")[0] in ("step", "steps", "epochs")]:
+            raise PacelineError(f"{lengths[0]} does not choose a checkpoint. Use --step.")
         run = open_run(target)
         return load_config(str(run.path / "config.yaml"), *rest), run
     if not target or target.endswith((".yaml", ".yml")) or (RECIPES / f"{target}.yaml").exists():

@@ -1,6 +1,7 @@
 """An evaluation by itself: a run's own actors and dispatcher, without any step."""
 
 import asyncio
+from dataclasses import replace
 
 from actors.dispatch import Dispatcher
 from actors.faults import Lost, Strikes
@@ -21,6 +22,8 @@ def measure(inputs: Inputs, plan: Plan, checkpoints: str | None, version: int, c
     setups = setups_for(
         inputs, plan, checkpoints=checkpoints and for_actors(checkpoints), start=version, compiled=compiled
     )
+    # With no step left to take, the learner only passes its weights on.
+    setups = replace(setups, learner=replace(setups.learner, steps=version))
     groups = asyncio.run(_sample_and_score(inputs, plan, setups))
     return finite(evaluation_metrics(groups, inputs.rewards.correctness_name))
 

@@ -1,18 +1,28 @@
 """`paceline export`: any checkpoint as a Hugging Face folder, on this machine's CPU."""
 
+import tempfile
+
+from safetensors import SafetensorError
+
 from cluster.connect import for_actors
 from cluster.devices import keep_off_accelerators
 from learner.setup import LearnerSetup
 from paceline.recipe import load_config
 from paceline.runs.stored import open_run
 from policy.config import Dtype, unless_auto
-from policy.errors import PacelineError, explain_full_disk
+from policy.errors import PacelineError
 from policy.source import find_model
 from policy.storage import open_path
+
+OVERRIDES = "model.dtype", "model.name", "model.weights"
 
 
 def export_checkpoint(folder: str, step: int | None, output: str | None, overrides: list[str]) -> str:
     """Returns the folder that it wrote."""
+    if idle := [key for key in (one.partition("=")[0] for one in overrides) if key not in OVERRIDES]:
+        raise PacelineError(
+            f"{idle[0]} has no bearing on an export. It takes --step, --output, and {', '.join(OVERRIDES)}."
+        )
     run = open_run(folder)
     step, config = run.checkpoint(step), load_config(str(run.path / "config.yaml"), *overrides)
     target = open_path(output).expanduser() if output else run.path / "exports" / str(step)
@@ -31,7 +41,9 @@ def export_checkpoint(folder: str, step: int | None, output: str | None, overrid
     learner = Learner(setup, jax.devices()[:1])
     try:
         learner.export(str(target))
-    except OSError as error:
-        explain_full_disk(error, f"The disk of {target}")
-        raise PacelineError(f"Cannot write {target}: {error.strerror}. Name another folder with --output.") from None
+    except (OSError, SafetensorError) as error:
+        raise PacelineError(
+            f"Cannot write {target}: {error}. Each file passes through {tempfile.gettempdir()}. Name other folders "
+            "with --output or TMPDIR."
+        ) from None
     return str(target)

@@ -1,9 +1,10 @@
 """`train`: checks everything that it can, then starts or resumes the run."""
 
+import asyncio
 import logging
 import os
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +57,7 @@ def train(
     config, given = take_objects(
         config, rewards, reward_weights, correctness, {"data.train": dataset, "data.eval": eval_dataset}
     )
-    with closing(RunFolder(config)) as folder, RunLog() as run_log:
+    with closing(RunFolder(config)) as folder, RunLog() as run_log, _callers_loop_aside():
         from paceline.launch import launch
 
         try:
@@ -70,3 +71,16 @@ def train(
             raise
         log.info(f"The model is in {folder.model}, and the report in {folder.path / 'report.html'}")
     return Result(str(folder.path), str(folder.model), folder.metrics)
+
+
+@contextmanager
+def _callers_loop_aside() -> Iterator[None]:
+    """A notebook's cells run in an event loop. On a thread of its own, the driver would not get their interrupts."""
+    outer = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        if outer:
+            asyncio._set_running_loop(outer)
+            asyncio.set_event_loop(outer)

@@ -14,11 +14,8 @@ def write_report(folders: list[str], output: str | None) -> str:
     if len(folders) > MOST_RUNS:
         raise PacelineError(f"A report compares up to {MOST_RUNS} runs, and {len(folders)} were named. Name fewer.")
     runs = [open_run(folder) for folder in folders]
-    file = (
-        open_path(output).expanduser()
-        if output
-        else runs[0].path / ("report.html" if len(runs) == 1 else "comparison.html")
-    )
+    if (file := open_path(output).expanduser() if output else runs[0].path).is_dir():
+        file /= "report.html" if len(runs) == 1 else "comparison.html"
     page = render(runs)
     try:
         write_whole(file, page)

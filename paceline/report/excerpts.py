@@ -1,5 +1,6 @@
 """The episodes that the report shows: as many as fit in a number of bytes."""
 
+import heapq
 import json
 from collections.abc import Iterator
 from itertools import groupby, islice
@@ -40,13 +41,15 @@ def before_and_after(run: StoredRun, size: int) -> dict[str, Any] | None:
 
 
 def _groups(run: StoredRun, kind: str, number: int) -> Iterator[dict[str, Any]]:
-    for (ticket, prompt), own in groupby(run.episodes(kind, number), lambda e: (e["ticket"], e["prompt"])):
+    for (_, prompt), own in groupby(run.episodes(kind, number), lambda e: (e["ticket"], e["prompt"])):
         episodes = [
             {name: e[name] for name in ("text", "finish", "reward", "rewards", "advantage")}
             | {"tokens": len(e["tokens"])}
-            for e in islice(own, MOST_ANSWERS)
+            for e in own
         ]
-        yield {"ticket": ticket, "prompt": prompt, "episodes": episodes}
+        # The one answer in 64 that was rewarded is the one to read.
+        shown = heapq.nlargest(MOST_ANSWERS, enumerate(episodes), lambda pair: abs(pair[1]["advantage"] or 0))
+        yield {"prompt": prompt, "size": len(episodes), "episodes": [episode for _, episode in sorted(shown)]}
 
 
 def _fitting(groups: Iterator[dict[str, Any]], size: int) -> list[dict[str, Any]]:

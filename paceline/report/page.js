@@ -47,8 +47,8 @@ function drawPlots() {
 function chosenGroups() {
   const run = data.runs[byId("run").value], step = byId("step").value;
   const groups = (step === HELD_OUT ? run.heldOut : run.steps.find((one) => String(one.step) === step))?.groups ?? [];
-  return groups.map(({ prompt, episodes }) => {
-    if (step !== HELD_OUT) return { prompt, episodes: episodes.map((one) => ({ ...one, lead: one.advantage })) };
+  return groups.map(({ prompt, size, episodes }) => {
+    if (step !== HELD_OUT) return { prompt, size, episodes: episodes.map((one) => ({ ...one, lead: one.advantage })) };
     const [before, after] = episodes, [first, last] = run.heldOut.versions;
     const lead = before.reward === null || after.reward === null ? 0 : after.reward - before.reward;
     return { prompt, paired: true, episodes: [{ ...before, title: `Step ${first}` }, { ...after, lead, title: `Step ${last}` }] };
@@ -71,11 +71,12 @@ function drawGroups() {
   const passes = FILTERS[byId("filter").value], words = byId("search").value.toLowerCase(), groups = chosenGroups();
   const holds = (text) => text.toLowerCase().includes(words);
   byId("groups").replaceChildren();
-  for (const { prompt, episodes, paired } of groups) {
+  for (const { prompt, size, episodes, paired } of groups) {
     const found = episodes.filter((episode) => passes(episode) && (holds(prompt) || holds(episode.text)));
     if (!found.length) continue;
     const group = add(byId("groups"), "article", "group");
     add(group, "pre", "prompt", prompt);
+    if (size > episodes.length) add(group, "p", "facts", `Of ${size} answers, the ${episodes.length} with the strongest advantages.`);
     const answers = add(group, "div", "answers");
     (paired ? episodes : found).forEach((episode) => drawEpisode(answers, episode));
   }

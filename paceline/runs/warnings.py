@@ -29,6 +29,7 @@ class Signs:
             for sign, window in SIGNS.items():
                 if len(self._steps) >= (window := min(window, max(FEW, self._length))):
                     seen[sign.__name__] = sign(self._steps[:FEW], self._steps[-window:])
+        seen["timed out"] = _timed_out(row.get("reward/timeouts", 0) + row.get("eval/reward/timeouts", 0))
         if row.get("eval/accuracy") is not None:
             seen["gamed"] = self._gamed(row)
         new = {name: f"At step {step}: {text}" for name, text in seen.items() if text and name not in self.found}
@@ -86,8 +87,8 @@ def _collapsed(first: Rows, last: Rows) -> str | None:
     )
 
 
-def _timed_out(first: Rows, last: Rows) -> str | None:
-    if not (count := last[-1]["reward/timeouts"]):
+def _timed_out(count: int) -> str | None:
+    if not count:
         return None
     return (
         f"{count} of the reward calls timed out, and left their episodes unscored. A judge may be overloaded. "
@@ -122,7 +123,6 @@ SIGNS: dict[Callable[[Rows, Rows], str | None], int] = {
     _flat: SOME,
     _cut_off: MANY,
     _collapsed: FEW,
-    _timed_out: 1,
     _idle: SOME,
 }
 

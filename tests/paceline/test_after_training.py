@@ -1,5 +1,6 @@
 """One run from Python objects, and the commands that read its folder."""
 
+import asyncio
 import json
 import os
 import threading
@@ -11,7 +12,7 @@ from unittest import mock
 import pytest
 import ray
 from datasets import Dataset
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 import paceline
@@ -57,16 +58,25 @@ def run(ray_head, tiny, tmp_path_factory):
     objects = {"dataset": ROWS, "eval_dataset": ROWS.to_iterable_dataset(), "correctness": begins_well}
     objects |= {"rewards": [partial(digits, power=1), begins_well, "length_penalty"], "reward_weights": [1, 0, 0]}
     variables = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CACHE_DIR": str(folder / ".cache")}
+
+    async def as_in_a_notebook():
+        result = paceline.train(config, **objects)
+        return await asyncio.sleep(0.01, result)
+
     with (
         joined(ray_head),
         mock.patch.dict(os.environ, variables),
         mock.patch("sys.argv", ["run.py", f"hf_access_token={SECRET}"]),
     ):
-        result = paceline.train(config, **objects)
+        result = asyncio.run(as_in_a_notebook())
     assert paceline.train(config, **objects) == result
     with pytest.raises(paceline.PacelineError, match=r"other rows in data\.train"):
         paceline.train(config, **objects | {"dataset": ROWS.select([0, 1])})
-    (folder / "own.py").write_text("def begins_well(completions):\n    return [t[:1].isdigit() for t in completions]")
+    (folder / "own.py").write_text(
+        "def begins_well(completions, trainer_state):\n"
+        "    assert trainer_state.max_steps == 6\n"
+        "    return [text[:1].isdigit() for text in completions]"
+    )
     ROWS.to_json(folder / "rows.jsonl")
     return result
 
@@ -83,12 +93,16 @@ def test_functions_and_data_sets_as_objects(run):
     assert "stands for a script's own function" in command("train", f"{run.folder}/config.yaml", status=1)
 
 
-def test_objects_that_cannot_be_used_are_refused():
+def test_objects_that_cannot_be_used_are_refused(tiny, tmp_path):
     config, lock = paceline.load_config("model.name=m"), threading.Lock()
     with pytest.raises(paceline.PacelineError, match="cannot be sent to the scorers"):
         paceline.train(config, rewards=lambda completions: lock)
     with pytest.raises(paceline.PacelineError, match="Pass one split"):
         paceline.train(config, dataset={"train": ROWS})
+    config = paceline.load_config(f"model.name={tiny()}", f"output_dir={tmp_path}")
+    for rows in (["What is 1+1?"], ROWS.to_pandas()):
+        with pytest.raises(paceline.PacelineError, match=r"Row 1 of the data set is a str\. Pass dicts"):
+            paceline.train(config, dataset=rows)
 
 
 def test_lambdas_are_numbered():
@@ -100,6 +114,7 @@ def test_lambdas_are_numbered():
 def test_weights_and_biases_gets_the_metrics_and_no_secret(run):
     (file,) = Path(run.folder).glob("wandb/offline-run-*/*.wandb")
     assert json.dumps(run.metrics[-1]["grad_norm"]).encode() in (written := file.read_bytes())
+    assert json.loads(Path(run.folder, "run.json").read_text())["id"] in file.name
     assert b"eval/accuracy" in written and b"learning_rate" in written
     assert not [f for f in Path(run.folder).rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()]
 
@@ -129,7 +144,14 @@ def test_mistakes_are_one_message(run, tiny, tmp_path, monkeypatch):
     (tmp_path / "quickstart").symlink_to(run.folder)
     assert "Use --step 3 or 6" in command("eval", "quickstart", "--step", 4, status=1)
     assert "Use --step 3 or 6" in command("export", run.folder, "--step", 4, status=1)
+    assert "steps=3 does not choose a checkpoint" in command("eval", run.folder, "steps=3", status=1)
+    assert "output_dir has no bearing on an export" in command("export", run.folder, "output_dir=x", status=1)
     assert "is not empty" in command("export", run.folder, "--output", run.model, status=1)
     assert "is not a run's folder" in command("report", run.folder, tmp_path, status=1)
     assert "Set data.eval" in command("eval", tiny(), status=1)
     assert "Name the run's folder" in command("eval", tiny(), "--step", 3, status=1)
+
+
+def test_an_export_that_cannot_write_its_temporary_file_says_so(run, tmp_path):
+    with mock.patch("policy.huggingface.save_file", lambda arrays, *_, **__: save_file(arrays, "/dev/null/file")):
+        assert "TMPDIR" in command("export", run.folder, "--output", tmp_path / "out", status=1)

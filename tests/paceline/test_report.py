@@ -73,6 +73,12 @@ def test_ten_thousand_steps_of_long_answers_stay_under_ten_megabytes(tmp_path, r
     assert 7e6 < os.path.getsize(report(*folders)) < 1e7
 
 
+def test_the_output_may_be_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert report(write_run(tmp_path / "a", 1), "--output", ".") == "report.html"
+    assert (tmp_path / "report.html").exists()
+
+
 @pytest.fixture
 def open_page():
     from playwright.sync_api import sync_playwright
@@ -125,3 +131,13 @@ def test_runs_are_compared(tmp_path, open_page):
     assert page.locator("figure").first.locator(".legendtext").all_text_contents() == ["a", "b"]
     page.select_option("#run", label="b")
     assert page.locator(".answer pre").first.inner_text() == "answer 0 of step 2"
+
+
+@pytest.mark.browser
+def test_of_a_large_group_the_answers_that_stand_out_are_shown(tmp_path, open_page):
+    file = write_run(tmp_path, 1) / "episodes" / "1.msgpack"
+    usual = msgpack.unpackb(file.read_bytes())[0]
+    file.write_bytes(msgpack.packb([usual] * 39 + [usual | {"text": "the one", "advantage": 6}]))
+    page = open_page(report(tmp_path))
+    assert page.locator(".answer pre").all_text_contents() == [usual["text"]] * 15 + ["the one"]
+    assert "Of 40 answers, the 16 with" in page.locator(".group").inner_text()

@@ -78,3 +78,8 @@ def test_the_quickstart_gets_none():
     rows = list(map(json.loads, Path(__file__).with_name("quickstart-metrics.jsonl").read_text().splitlines()))
     signs = Signs(20)
     assert len(rows) == 21 and [warning for row in rows for warning in signs.add(row["step"], row)] == []
+
+
+def test_timeouts_in_an_evaluation_count_too():
+    (warning,) = Signs(20).add(0, {"eval/reward": 0.5, "eval/reward/timeouts": 3})
+    assert warning.startswith("At step 0: 3 of the reward calls timed out")
