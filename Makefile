@@ -65,6 +65,7 @@ bench-scaling: install
 generated: $(VENV)/.test
 	$(VENV)/bin/python -m tests.examples
 	$(VENV)/bin/python -m tests.docs
+	$(VENV)/bin/python -m tests.released.names
 
 # Pins everything as it resolves beside vLLM, whose own pins are the tightest.
 constraints: $(UV)
