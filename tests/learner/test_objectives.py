@@ -6,7 +6,8 @@ import pytest
 from tests.tiny import assert_trees_close, by_name, make_learner, note_gradients
 from tests.trl_peer import LONGEST, on_policy_groups, train_trl
 
-RATE = 3e-3
+RATE, EPSILON = 3e-3, 1e-4
+"""With its usual epsilon, Adam turns a gradient's last bit into a whole step where it is near 0."""
 CASES = {
     "grpo": ({}, {"loss_type": "dapo"}),
     "dapo": ({"algorithm": "dapo"}, {"loss_type": "dapo", "epsilon_high": 0.28, "mask_truncated_completions": True}),
@@ -44,10 +45,10 @@ def test_loss_and_gradient_are_trls(tiny, tmp_path, ours, theirs):
     groups, optimizer = on_policy_groups(tiny()), {"learning_rate": RATE, "max_grad_norm": 1e6}
     common = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2, "num_generations": 4, "beta": 0}
     common |= {"num_iterations": 2, "max_steps": 2, "temperature": 0.7, "max_completion_length": LONGEST}
-    losses, expected, _ = train_trl(
-        tiny(), groups, tmp_path / "trl", lr_scheduler_type="constant", **common | optimizer | theirs
-    )
+    common |= {"adam_epsilon": EPSILON, "lr_scheduler_type": "constant"}
+    losses, expected, _ = train_trl(tiny(), groups, tmp_path / "trl", **common | optimizer | theirs)
 
+    optimizer |= {"epsilon": EPSILON}
     learner = make_learner(
         tiny(), tmp_path / "ours", 2, ours | {"passes": 2}, optimizer, max_new_tokens=LONGEST, micro_batch_tokens=40
     )
@@ -55,8 +56,7 @@ def test_loss_and_gradient_are_trls(tiny, tmp_path, ours, theirs):
     metrics = learner.learn(groups).metrics
     assert metrics["clipped"] > 0
     assert metrics["loss"] == pytest.approx(np.mean(losses), rel=1e-3, abs=1e-5)
-    # The second has been through Adam, which turns a gradient's last bit into a whole step where it is near 0.
-    for gradient, wanted, tolerance in zip(gradients, expected, (1e-5, 1e-3), strict=True):
+    for gradient, wanted, tolerance in zip(gradients, expected, (1e-5, 1e-4), strict=True):
         assert_trees_close(
             by_name(learner, gradient), wanted, tolerance * max(np.abs(x).max() for x in wanted.values())
         )
