@@ -145,6 +145,7 @@ def test_a_gang_on_half_a_slice_equals_one_process_and_resumes_on_one(machines, 
     np.testing.assert_array_equal(exported["model.layers.1.mlp.up_proj.weight"], state(gang, 2)["weights"]["up"][1])
 
 
+@pytest.mark.long
 def test_a_rank_that_never_joins_ends_the_attempt_and_frees_the_slice(machines, task, tmp_path):
     hanging = "import ray; ray.init(runtime_env={'env_vars': {'TEST_HANGING_HOST': 'big-1'}})\n"
     impatient = "import cluster.placement as p; p.JOIN_S = 25"

@@ -87,6 +87,7 @@ def test_fused_learns(ray_head, task):
     assert "eval/accuracy" not in result.metrics[-1]
 
 
+@LONG
 def test_a_restart_finds_its_programs_compiled_and_a_step_can_be_traced(ray_head, task, tmp_path):
     task, cache = (*task, "eval.prompts=0"), tmp_path / ".compiled"
     # Every program, however quickly it compiles, and in the place that the run chooses.
@@ -181,6 +182,7 @@ def test_the_whole_loop_learns_on_vllm(ray_head, task, layout):
 
 
 @VLLM
+@LONG
 def test_vllm_takes_new_weights_while_it_samples_ahead(ray_head, task):
     slow = "rollout.max_new_tokens=48", "rollout.concurrent_episodes=8"
     result = ray_head.train(*task, *slow, "rollout.engine=vllm", "rl.max_lag=1", "steps=4", patches="vllm_on_cpu")

@@ -192,7 +192,7 @@ def test_a_swap_in_mid_answer_keeps_the_tokens_so_far(build, model, tiny):
         ("llama", True, 1, {"head_dim": 64}),
         ("llama", False, 4, {}),
         ("qwen2", True, 2, {"hidden_size": 256}),
-        ("qwen3", False, 2, {"head_dim": 128}),
+        pytest.param("qwen3", False, 2, {"head_dim": 128}, marks=pytest.mark.long),
         ("qwen3", True, 1, {"head_dim": 64}),
     ],
     ids=str,
