@@ -5,6 +5,7 @@ as their groups finish. `load` fetches meanwhile, and takes its turn between two
 """
 
 import asyncio
+from collections import deque
 from concurrent.futures import Future
 from typing import Any
 
@@ -16,7 +17,7 @@ from rollout.setup import Order, SamplerSetup
 class SamplerActor(OnDevices):
     def __init__(self) -> None:
         super().__init__()
-        self._arrived: list[Order] = []
+        self._arrived: deque[Order] = deque()
         self._waiting: dict[int, asyncio.Future[Group]] = {}
         self._generating: asyncio.Task[None] | None = None
 
@@ -50,14 +51,19 @@ class SamplerActor(OnDevices):
     async def _generate(self) -> None:
         try:
             while self._waiting:
-                arrived, self._arrived = self._arrived, []
-                for order, group in await self._run_briskly(self._step, arrived):
+                for order, group in await self._run_briskly(self._keep_stepping):
                     self._waiting.pop(id(order)).set_result(group)
         except Exception as error:
             while self._waiting:
                 self._waiting.popitem()[1].set_exception(error)
 
-    def _step(self, arrived: list[Order]) -> list[tuple[Order, Group]]:
-        for order in arrived:
-            self._sampler.add(order)
+    def _keep_stepping(self) -> list[tuple[Order, Group]]:
+        """Until a group ends or another call wants the thread. The chips idle during each trip to the event loop."""
+        while not (finished := self._step()) and self._calls == 1:
+            self._moved()
+        return finished
+
+    def _step(self) -> list[tuple[Order, Group]]:
+        while self._arrived:
+            self._sampler.add(self._arrived.popleft())
         return self._sampler.step()

@@ -16,6 +16,8 @@ class Watched:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._moved_at: float | None = None
+        self._calls = 0
+        """That have the thread, or wait for it."""
 
     async def locate(self) -> tuple[str, int]:
         return ray.get_runtime_context().get_node_id(), os.getpid()
@@ -29,7 +31,11 @@ class Watched:
 
     async def _run[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """For work that may take any time, such as a download."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+        self._calls += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+        finally:
+            self._calls -= 1
 
     async def _run_briskly[T](self, function: Callable[..., T], *arguments: Any) -> T:
         def timed() -> T:

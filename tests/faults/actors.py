@@ -59,10 +59,10 @@ class LoadsALibrary(SleepingSampler):
 class FirstGetsStuck(Noting):
     """Its process lives and answers. Only its work has stopped."""
 
-    def _step(self, arrived):
+    def _step(self):
         if is_first("stuck"):
             time.sleep(600)
-        return super()._step(arrived)
+        return super()._step()
 
 
 class FreezesTheDriver(Noting):
