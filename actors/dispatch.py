@@ -36,6 +36,8 @@ class Dispatcher:
         self.version: int | None = None
         """The newest that tickets may start on."""
         self._paces = Paces[Member](team.plan.sizes.concurrent_episodes)
+        self._group_size = 0
+        """Of the last order."""
         self._scoring = Scoring(tasks, team, strikes, most_calls, self._accept)
         self._sampled_at: dict[Ticket, float] = {}
         self._sampling, self._busy_s, self._counted_at = 0, 0.0, 0.0
@@ -93,12 +95,13 @@ class Dispatcher:
 
     def _hand_out(self, version: int) -> None:
         ledger, samplers = self._ledger, self._team.samplers
-        while (sampler := self._paces.soonest_done(samplers, ledger.due(version))) and (
-            ticket := ledger.issue(version)
-        ):
+        while sampler := self._paces.soonest_done(samplers, ledger.due(version) * self._group_size):
+            if not (ticket := ledger.issue(version)):
+                return
             order = self._order_for(ticket, ledger.draw_of(ticket))
             self._tasks.create_task(self._sample(ticket, order, sampler, self._paces.turn(sampler)))
             sampler.episodes += order.group_size
+            self._group_size = order.group_size
             self._count_busy(+1)
 
     async def _sample(self, ticket: Ticket, order: Order, sampler: Member, turn: int) -> None:

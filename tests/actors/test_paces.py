@@ -12,7 +12,7 @@ def share_out(paces, capacity, groups, size=8):
     for sampler, pace in zip(samplers, paces, strict=True):
         pacer.add(sampler, pace)
     for left in range(groups, 0, -1):
-        if chosen := pacer.soonest_done(samplers, left):
+        if chosen := pacer.soonest_done(samplers, left * size):
             chosen.episodes += size
     return [sampler.episodes // size for sampler in samplers]
 
@@ -24,11 +24,12 @@ def test_no_group_waits_for_a_slot_while_a_sampler_of_about_the_same_pace_has_on
 
 def test_a_slower_sampler_gets_less_and_a_far_slower_one_is_not_filled():
     assert share_out([1, 3], 256, 16) == [12, 4]
-    assert share_out([1, 100], 16, 4) == [3, 0]
+    assert share_out([1, 100], 16, 4) == [2, 0]
 
 
-def test_the_last_tickets_queue_on_no_sampler_unless_it_is_the_only_one():
-    assert share_out([1] * 4, 16, 11) == [2] * 4
+def test_the_last_filling_queues_on_no_sampler_unless_it_is_the_only_one():
+    assert share_out([1] * 4, 16, 16) == [2] * 4
+    assert share_out([1] * 4, 16, 17) == [3, 2, 2, 2]
     assert share_out([1], 16, 3) == [3]
 
 
