@@ -1,7 +1,9 @@
+import atexit
 import gc
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -68,6 +70,16 @@ def pytest_configure():
     jax.config.update("jax_num_cpu_devices", 4)
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
     settings.load_profile("seeded")
+
+
+def pytest_sessionfinish(exitstatus):
+    def leave():
+        sys.stdout.flush()
+        os._exit(exitstatus)
+
+    # Once vLLM has run, a native thread now and then crashes in the teardown. Ray kills a sampler, so no run has one.
+    if "vllm" in sys.modules:
+        atexit.register(leave)
 
 
 def pytest_unconfigure():
