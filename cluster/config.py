@@ -32,6 +32,9 @@ class ClusterConfig(Section):
     is 1."""
     scorers: Devices = 1
     """The number of scorers. Each runs one call of a plain reward function at a time, or many of an `async` one."""
+    environments: Auto | Devices = "auto"
+    """The number of environment actors, which run tools, environments and the sandbox on CPUs. `auto` is one for each
+    256 episodes that may be open at once, and one on a CPU."""
     learner_hosts: Auto | Devices = "auto"
     """The number of hosts that the learner spans. `auto` is half of a TPU slice, or all of it if `sampler_topology` is
     set. Elsewhere it is 1."""

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from learner.objective import Objective
-from policy.base.episodes import Episode, Group
+from policy.base.episodes import Episode, Group, Tokens
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,13 @@ class Example:
     episode: Episode
     advantage: float
     factor: float = 1.0
-    """The factor by which each of its tokens counts in the loss. 0 masks the episode."""
+    """The factor by which each of its sampled tokens counts in the loss. 0 masks the episode."""
     measured: Float[np.ndarray, " tokens"] | None = None
-    """The learner's logprobs of its tokens, once they are known. The loss takes them as log π_old."""
+    """The learner's logprobs of its sampled tokens, once they are known. The loss takes them as log π_old."""
+
+    @property
+    def prompt(self) -> Tokens:
+        return self.group.prompt_of(self.episode).tokens
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ def mini_batch(
     def factor(episode: Episode) -> float:
         if objective.mask_cut_off and episode.finish == "length":
             return 0
-        return 1 / len(episode.tokens) if objective.aggregation == "sequence_mean" else 1
+        return 1 / episode.sampled_length if objective.aggregation == "sequence_mean" else 1
 
     examples = [
         Example(group, episode, advantage, factor(episode))
@@ -51,7 +55,7 @@ def mini_batch(
         if episode.tokens
     ]
     totals = {
-        "token_mean": sum(len(example.episode.tokens) for example in examples if example.factor),
+        "token_mean": sum(example.episode.sampled_length for example in examples if example.factor),
         "sequence_mean": len(examples),
         "fixed_length": len(examples) * longest,
     }

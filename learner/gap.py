@@ -48,11 +48,11 @@ class Excess(NamedTuple):
 def compare(example: Example, version: int) -> Compared:
     """Compares the tokens that `version` sampled. The learner must have measured the example with that version."""
     episode = example.episode
-    lengths, versions = zip(*episode.segments, strict=True)
-    (chosen,) = np.nonzero(np.repeat(np.equal(versions, version), lengths))
+    sampled = [segment for segment in episode.segments if segment.version is not None]
+    (chosen,) = np.nonzero(np.repeat([one.version == version for one in sampled], [one.length for one in sampled]))
     return Compared(
         ticket=example.group.ticket,
-        positions=len(example.group.prompt.tokens) + chosen,
+        positions=len(example.prompt) + np.flatnonzero(episode.mask)[chosen],
         gaps=_gaps(example)[chosen],
         after_swap=np.full(len(chosen), version != episode.version),
     )
@@ -101,7 +101,7 @@ def find_disagreement(compared: Sequence[Compared], limit: float) -> str | None:
 
 def _gaps(example: Example) -> Float[np.ndarray, " tokens"]:
     assert example.measured is not None
-    return np.abs(example.measured - np.asarray(example.episode.logprobs, np.float64))
+    return np.abs(example.measured - np.asarray(example.episode.logprobs, np.float64)[example.episode.mask])
 
 
 def _over(gaps: Float[np.ndarray, " tokens"], limit: float) -> Float[np.ndarray, " tokens"]:

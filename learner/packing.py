@@ -11,11 +11,10 @@ from jaxtyping import Bool, Float, Int
 
 from learner.examples import Example
 from policy.attention import RowShape, Spans
-from policy.base.episodes import Group
 
 
 class Targets(NamedTuple):
-    """The completion tokens of each row, moved to its front so that the output head skips the rest."""
+    """The sampled tokens of each row, moved to its front so that the output head skips the rest."""
 
     source: Int[Any, "rows tokens"]
     """Where in the row the hidden state that predicts this token lies."""
@@ -57,7 +56,7 @@ def unpack(examples: Iterable[Example], logprobs: Float[np.ndarray, " targets"])
     for example in examples:
         if start == len(logprobs):
             break
-        stop = start + len(example.episode.tokens)
+        stop = start + example.episode.sampled_length
         unpacked.append(replace(example, measured=logprobs[start:stop]))
         start = stop
     return unpacked
@@ -115,7 +114,7 @@ class _Room:
     def __init__(self, shape: RowShape) -> None:
         self.shape = shape
         self.tokens = self.targets = self.episodes = self.spread = 0
-        self.group: Group | None = None
+        self.last: Example | None = None
 
     def fits(self, example: Example) -> bool:
         limits = self.shape.tokens, self.shape.tokens, self.shape.episodes, self.shape.spread
@@ -123,15 +122,20 @@ class _Room:
 
     def add(self, example: Example) -> None:
         self.tokens, self.targets, self.episodes, self.spread = self._with(example)
-        self.group = example.group
+        self.last = example
+
+    def has_prompt_of(self, example: Example) -> bool:
+        """Returns whether the example can share the row's last prompt. A `reset` may give each episode its own."""
+        return self.last is not None and example.group is self.last.group and example.prompt == self.last.prompt
 
     def _with(self, example: Example) -> tuple[int, int, int, int]:
         """Returns the counts of tokens, targets, episodes and spread that the row would have with the example."""
-        prompt, answer = len(example.group.prompt.tokens), len(example.episode.tokens)
-        new_prompt = 0 if example.group is self.group else prompt
+        prompt, answer = len(example.prompt), len(example.episode.tokens)
+        new_prompt = 0 if self.has_prompt_of(example) else prompt
         # An answer's last token predicts nothing, so it is a target only.
         tokens = self.tokens + new_prompt + answer - 1
-        return tokens, self.targets + answer, self.episodes + 1, self.spread + prompt + answer - 1
+        targets = self.targets + example.episode.sampled_length
+        return tokens, targets, self.episodes + 1, self.spread + prompt + answer - 1
 
 
 class _Row(_Room):
@@ -143,10 +147,10 @@ class _Row(_Room):
         self.arrays = empty_row(shape)
 
     def add(self, example: Example) -> None:
-        prompt, answer = example.group.prompt.tokens, example.episode.tokens
+        prompt, answer = example.prompt, example.episode.tokens
         start = self.tokens
         length = len(answer) - 1
-        if example.group is not self.group:
+        if not self.has_prompt_of(example):
             self.prompt_start = start
             self._write(prompt, start, position=0)
             start += len(prompt)
@@ -154,10 +158,12 @@ class _Row(_Room):
         for column, value in zip(self.arrays.spans, (self.prompt_start, len(prompt), start, length), strict=True):
             column[self.episodes] = value
 
+        # What the environment wrote is read like the prompt, and is no target.
+        is_sampled = example.episode.mask
         targets = Targets(
-            source=[self.prompt_start + len(prompt) - 1, *range(start, start + length)],
-            token=answer,
-            sampler_logprob=example.episode.logprobs,
+            source=np.append(self.prompt_start + len(prompt) - 1, np.arange(start, start + length))[is_sampled],
+            token=np.asarray(answer)[is_sampled],
+            sampler_logprob=np.asarray(example.episode.logprobs)[is_sampled],
             advantage=example.advantage,
             factor=example.factor,
             episode=self.episodes,
@@ -165,7 +171,7 @@ class _Row(_Room):
             old=np.nan if example.measured is None else example.measured,
         )
         for column, values in zip(self.arrays.targets, targets, strict=True):
-            column[self.targets : self.targets + len(answer)] = values
+            column[self.targets : self.targets + len(targets.token)] = values
         super().add(example)
 
     def _write(self, tokens: Sequence[int], start: int, position: int) -> None:

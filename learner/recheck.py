@@ -5,6 +5,7 @@ The learner keeps the last `rl.max_lag` versions for this. Checking every such e
 
 import math
 from collections.abc import Iterable
+from itertools import accumulate
 
 from learner.examples import Example
 from learner.gap import suspicion
@@ -37,5 +38,6 @@ def worth_rechecking(measured: Iterable[Example], version: int, limit: float) ->
 
 def _last_position(example: Example, version: int) -> int:
     """Returns the position at which the tokens that `version` sampled end."""
-    sampled = sum(segment.length for segment in example.episode.segments if segment.version <= version)
-    return len(example.group.prompt.tokens) + sampled
+    segments = example.episode.segments
+    ends = accumulate(segment.length for segment in segments)
+    return len(example.prompt) + max(end for end, one in zip(ends, segments, strict=True) if one.version == version)

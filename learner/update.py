@@ -289,7 +289,7 @@ class Learner:
 
 
 def _length(example: Example) -> int:
-    return len(example.group.prompt.tokens) + len(example.episode.tokens)
+    return len(example.prompt) + len(example.episode.tokens)
 
 
 def _with_logprobs(examples: Sequence[Example], logprobs: list[jax.Array], real: list[np.ndarray]) -> list[Example]:

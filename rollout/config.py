@@ -1,4 +1,4 @@
-"""The `data`, `rewards`, `rollout`, `eval` and `compat` settings."""
+"""The `data`, `rewards`, `env`, `rollout`, `eval` and `compat` settings."""
 
 import importlib.util
 import os
@@ -30,6 +30,8 @@ PLACEHOLDER = re.compile(r"\{\{\s*+([^{}]*[^{}\s])\s*\}\}")
 THOUGHT_THEN_ANSWER = r"<think>((?!</?think>).)*</think>((?!</?think>).)+"
 WITH_GOLD = ("math", "exact", "json")
 """The built-in rewards that compare an answer with the row's own, which is called the gold answer."""
+UNIT_TESTS = "unit_tests"
+"""The built-in reward that runs the model's code."""
 
 type Text = Annotated[str, Field(min_length=1)]
 type Weight = Annotated[float, Field(ge=-MAX_FLOAT, le=MAX_FLOAT)]
@@ -111,12 +113,14 @@ class DataConfig(Section):
 
 
 class RewardsConfig(Section):
-    functions: list[str] = Field(["math"], min_length=1, max_length=1000)
-    """Each is `math`, `exact`, `json`, `format`, `length_penalty`, `file.py:function` or `package.module:function`."""
+    functions: list[str] = Field(["math"], max_length=1000)
+    """Each is `math`, `exact`, `json`, `format`, `length_penalty`, `unit_tests`, `file.py:function` or
+    `package.module:function`. With `env.factory` the default is none, as the environment may give the reward."""
     weights: list[Weight] | None = Field(None, max_length=1000)
     """A weight for each function, by default 1. An episode's reward is the weighted sum of the functions' scores."""
     correctness: str | None = None
-    """The function whose score of 1 counts as right in `eval/accuracy`, by default `math`, `exact` or `json`."""
+    """The function whose score of 1 counts as right in `eval/accuracy`, by default `math`, `exact`, `json` or
+    `unit_tests`. It may be an environment's class."""
     marked_only: bool = False
     """`math` and `exact` count only an answer that is marked, as by `\\boxed{}`, and never an unmarked last number."""
     format_pattern: str = Field(THOUGHT_THEN_ANSWER, max_length=100_000)
@@ -153,8 +157,6 @@ class RewardsConfig(Section):
                 "rewards.functions has json beside math or exact, but a row's answer is either JSON or text. "
                 "Remove one of them."
             )
-        if self.correctness not in (None, *names):
-            raise ValueError(f"rewards.correctness={self.correctness} names no function. Use {' or '.join(names)}.")
         for setting, function in ("format_pattern", "format"), ("length_buffer", "length_penalty"):
             if function not in self.functions and getattr(self, setting) != type(self).model_fields[setting].default:
                 raise ValueError(f"rewards.{setting} is for the {function} reward. Add that to rewards.functions.")
@@ -186,7 +188,55 @@ class RewardsConfig(Section):
     @property
     def correctness_name(self) -> str | None:
         """The name of the function that decides whether an answer is right, if there is one."""
-        return self.correctness or next((name for name in WITH_GOLD if name in self.functions), None)
+        return self.correctness or next((name for name in (*WITH_GOLD, UNIT_TESTS) if name in self.functions), None)
+
+
+class EnvConfig(Section):
+    tools: list[Text] = Field([], max_length=1000)
+    """The tools that the model may call. Each is `file.py:function`, `package.module:function` or the built-in
+    `python`."""
+    factory: Text | None = None
+    """A `file.py:Class` of which each episode gets an instance. It has `reset`, and either tools as its methods or
+    `step(text)`. It may also be a function that returns an instance, or a dict of these by the `environment` column."""
+    max_turns: Count | None = None
+    """An episode ends after this many of the model's turns. If this is unset, only `rollout.max_new_tokens` ends it."""
+    timeout_s: float = Field(30.0, gt=0, le=MAX_TIME)
+    """The most seconds that one call of a tool, `reset` or `step`, or one run of code in the sandbox, may take."""
+    retries: int = Field(2, ge=0, le=20)
+    """How many times an episode begins again after a fault of its environment, before it is left out."""
+    call_format: Literal["auto", "hermes"] = "auto"
+    """How the model writes a call. `auto` follows the chat template, and `hermes` is JSON in `<tool_call>` tags."""
+    concurrent_episodes: Auto | Annotated[int, Field(gt=0, le=MAX_EPISODES)] = "auto"
+    """The most episodes that are open at once in the whole run, in whole groups. `auto` is all that `rl.max_lag`
+    allows, up to 256 for each environment actor."""
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return as_list(value or [])
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [code.name for code in self.parsed_tools]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"env.tools has two tools named {twice[0]}. Rename or remove one.")
+        if not self.has_turns and (self.max_turns or self.call_format != "auto"):
+            setting = "env.max_turns" if self.max_turns else "env.call_format"
+            raise ValueError(f"{setting} does nothing in episodes of one turn. Set env.tools or env.factory too.")
+        return self
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether anything may reply to the model."""
+        return bool(self.tools or self.factory)
+
+    @property
+    def parsed_tools(self) -> tuple[UserCode, ...]:
+        return tuple(UserCode.parse("env.tools", entry) for entry in self.tools)
+
+    @property
+    def parsed_factory(self) -> UserCode | None:
+        return UserCode.parse("env.factory", self.factory) if self.factory else None
 
 
 class RolloutConfig(Section):

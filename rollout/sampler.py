@@ -1,5 +1,6 @@
 """The sampler turns orders into groups of episodes on one engine, and takes new weights between the engine's steps."""
 
+import heapq
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -34,12 +35,20 @@ class _OpenEpisode:
             self.segments += (Segment(len(output.tokens), version),)
 
     def finished(self, finish: Finish) -> Episode:
-        return Episode(self.request.sampled, self.logprobs, self.segments[0].version, finish, segments=self.segments)
+        version = self.segments[0].version
+        assert version is not None
+        tokens = self.request.sampled[self.request.turn_start :]
+        return Episode(tokens, self.logprobs, version, finish, segments=self.segments)
 
 
 class Sampler:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, slots: int | None = None) -> None:
+        """`slots` is the number of answers that the engine decodes at once."""
         self._engine = engine
+        self._slots = slots
+        self._turns: list[tuple[int, int, _OpenEpisode]] = []
+        """A heap of the turns that wait for a slot, by ticket. In order of arrival, the next step's episodes would
+        hold up this step's at each turn. Both steps would then end together, and the samplers would idle."""
         self._open: dict[int, _OpenEpisode] = {}
         self._ids = count()
         self.version = -1
@@ -49,10 +58,22 @@ class Sampler:
         group = _OpenGroup(order)
         for index in range(order.group_size):
             request = Request(next(self._ids), order.prompt.tokens, order.sampling, (*order.seed, index))
-            self._submit(_OpenEpisode(group, index, request))
+            if turn := order.turn:
+                request = replace(
+                    request, sampled=turn.history, conversation=turn.conversation, turn_start=len(turn.history)
+                )
+                heapq.heappush(self._turns, (order.ticket, request.id, _OpenEpisode(group, index, request)))
+            else:
+                self._submit(_OpenEpisode(group, index, request))
+
+    def forget(self, conversation: str) -> None:
+        """Frees what the engine has kept for the next turn of a conversation that has ended."""
+        self._engine.forget(conversation)
 
     def step(self) -> list[tuple[Order, Group]]:
         """Runs one step of the engine, and returns the groups that it completed."""
+        while self._turns and (self._slots is None or len(self._open) < self._slots):
+            self._submit(heapq.heappop(self._turns)[-1])
         completed = []
         for output in self._engine.step():
             assert output.finish is not None

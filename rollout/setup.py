@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from policy.base.config import Dtype
-from policy.base.episodes import Prompt
+from policy.base.episodes import Prompt, Tokens
 from policy.files.source import ModelSource
 from rollout.config import CompatConfig, RewardsConfig
 from rollout.user_code import UserCode
@@ -19,6 +19,16 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """Where an episode with several turns stands."""
+
+    conversation: str
+    """A name that no other episode has. An engine keeps the episode's keys and values under it between turns."""
+    history: Tokens = ()
+    """All that has followed the prompt so far. It counts towards `max_new_tokens`."""
+
+
+@dataclass(frozen=True)
 class Order:
     """All that a sampler needs to make one ticket's group."""
 
@@ -27,6 +37,8 @@ class Order:
     group_size: int
     sampling: Sampling
     seed: tuple[int, ...]
+    turn: Turn | None = None
+    """If this is set, the order is for one more turn of one episode, and its result holds only that turn."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,8 @@ class SamplerSetup:
     stop_strings: tuple[str, ...] = ()
     tokenizer: str = ""
     """The tokenizer as JSON. Only stop strings need it."""
+    has_turns: bool = False
+    """Whether episodes may go on after a reply from their environment."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ class SamplerActor(OnDevices):
     def __init__(self) -> None:
         super().__init__()
         self._arrived: deque[Order] = deque()
+        self._ended: deque[str] = deque()
+        """The conversations that the engine has yet to be told to forget."""
         self._waiting: dict[int, asyncio.Future[Group]] = {}
         self._generating: asyncio.Task[None] | None = None
 
@@ -32,6 +34,10 @@ class SamplerActor(OnDevices):
         if self._generating is None or self._generating.done():
             self._generating = asyncio.create_task(self._generate())
         return await future
+
+    async def forget(self, conversation: str) -> None:
+        """Notes that an episode with several turns has ended. The engine hears of it before its next step."""
+        self._ended.append(conversation)
 
     async def load(self, parts: SnapshotParts) -> None:
         """Swaps in a snapshot's weights. Ray does not fetch references that lie inside a list, so we do."""
@@ -52,7 +58,7 @@ class SamplerActor(OnDevices):
 
         # Two engines with the same seed would draw the same random numbers.
         setup = replace(setup, seed=setup.seed + serial)
-        self._sampler = Sampler(make_engine(setup, self._devices[setup.device_slice]))
+        self._sampler = Sampler(make_engine(setup, self._devices[setup.device_slice]), setup.concurrent_episodes)
 
     async def _generate(self) -> None:
         try:
@@ -73,6 +79,8 @@ class SamplerActor(OnDevices):
         return finished
 
     def _step(self) -> list[tuple[Order, Group]]:
+        while self._ended:
+            self._sampler.forget(self._ended.popleft())
         while self._arrived:
             self._sampler.add(self._arrived.popleft())
         return self._sampler.step()

@@ -23,7 +23,7 @@ from cluster.hosts.connect import autoscaled, live_nodes
 from cluster.hosts.devices import CANDIDATE_BOUNDS, Grant, Rank, host_corner, libtpu_environment
 from cluster.hosts.object_store import check_object_store
 from cluster.nodes import ACCELERATOR, ROLE, SLICE_NAME, TOPOLOGY, WORKER_ID, Node, chips_of, describe, name_of, suits
-from cluster.plan.layout import Seat, divides_a_host
+from cluster.plan.layout import AWAY_FROM_CHIPS, Seat, divides_a_host
 from cluster.plan.planner import Plan
 from policy.base.config import unless_auto
 from policy.base.errors import GivenUp, PacelineError
@@ -126,6 +126,8 @@ class Reservation:
 
     def claim(self, seat: Seat, *, in_gang: bool) -> dict[str, Any]:
         """Returns Ray's options for an actor on this seat."""
+        if seat == AWAY_FROM_CHIPS:
+            return {"num_cpus": 0}
         chips = len(seat.chips)
         platform = self._plan.chip.platform
         # A sampler on GPUs or CPUs may sit wherever there is room.

@@ -28,6 +28,12 @@ class Seat:
     chips: range
 
 
+AWAY_FROM_CHIPS = Seat(-1, range(0))
+"""The seat of an environment actor, which is on none of the hosts that the run reserves."""
+EPISODES_PER_ENVIRONMENT = 256
+"""The most episodes that an environment actor has open, unless `env.concurrent_episodes` is set. Each is a process."""
+
+
 @dataclass(frozen=True)
 class Layout:
     placement: Literal["split", "fused"]

@@ -1,11 +1,19 @@
 """Resolves every `auto` into one frozen plan, and refuses what cannot work."""
 
+import math
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from cluster.chips import GIB, Chip
 from cluster.plan.hardware import Hardware
-from cluster.plan.layout import Layout, Seat, lay_out, preferred_sampler_sizes
+from cluster.plan.layout import (
+    AWAY_FROM_CHIPS,
+    EPISODES_PER_ENVIRONMENT,
+    Layout,
+    Seat,
+    lay_out,
+    preferred_sampler_sizes,
+)
 from cluster.plan.memory import DeviceMemory
 from cluster.plan.needs import HostNeeds, host_needs, usable_memory
 from cluster.plan.sizing import Sizes, choose_sizes
@@ -30,6 +38,8 @@ class Plan:
     sizes: Sizes
     needs: tuple[HostNeeds, ...]
     """What the run needs of each host, in the layout's order."""
+    environments: int = 0
+    """The number of environment actors."""
 
     @property
     def chip(self) -> Chip:
@@ -45,9 +55,12 @@ class Plan:
         layout = self.layout
         # Scorers sit on the learner's hosts, which have cores to spare and are the last to be taken away.
         scorers = tuple(Seat(index % len(layout.learner), range(0)) for index in range(self.scorers))
+        without_chips = {"scorer": scorers}
+        if self.environments:
+            without_chips["environment"] = (AWAY_FROM_CHIPS,) * self.environments
         if layout.placement == "fused":
-            return {"fused": (layout.both,), "scorer": scorers}
-        return {"learner": layout.learner, "sampler": layout.samplers, "scorer": scorers}
+            return {"fused": (layout.both,)} | without_chips
+        return {"learner": layout.learner, "sampler": layout.samplers} | without_chips
 
     @property
     def chips_held(self) -> int:
@@ -75,7 +88,16 @@ def _make_plan(workload: Workload, hardware: Hardware) -> Plan:
     _check_samplers(workload, hardware, layout, limits)
     sizes = choose_sizes(workload, hardware, layout, limits, dtype)
     needs = tuple(host_needs(workload, layout, host, dtype, platform) for host in range(layout.hosts))
-    return Plan(hardware, layout, workload.cluster.scorers, dtype, engine, sizes, needs)
+    environments = count_environments(workload, platform)
+    return Plan(hardware, layout, workload.cluster.scorers, dtype, engine, sizes, needs, environments)
+
+
+def count_environments(workload: Workload, platform: str) -> int:
+    """Returns the number of environment actors, which is 0 in a run that has no use for them."""
+    if not workload.env:
+        return 0
+    enough = 1 if platform == "cpu" else math.ceil(workload.open_episodes / EPISODES_PER_ENVIRONMENT)
+    return unless_auto(workload.cluster.environments, enough)
 
 
 def check_fit(workload: Workload, plan: Plan) -> None:

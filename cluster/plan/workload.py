@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from cluster.config import ClusterConfig
 from learner.config import LearnerConfig, RLConfig
-from policy.base.config import ModelConfig
+from policy.base.config import ModelConfig, unless_auto
 from policy.families.architecture import Architecture
-from rollout.config import RolloutConfig
+from rollout.config import EnvConfig, RolloutConfig
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Workload:
     evaluated_prompts: int = 0
     evaluated_samples: int = 0
     """An evaluation samples this many answers to each of its prompts, whatever the training batch is."""
+    env: EnvConfig | None = None
+    """It is None in a run that has no environment role."""
 
     @property
     def trains(self) -> bool:
@@ -38,6 +40,14 @@ class Workload:
     def episodes(self) -> int:
         """The number of episodes in one step, or in the whole of an evaluation."""
         return (self.evaluated_prompts or self.rl.prompts_per_step) * self.group_size
+
+    @property
+    def open_episodes(self) -> int:
+        """The most episodes that the run would have open in its environments at once, if they had the room."""
+        if not self.env:
+            return 0
+        of_training = self.rl.prompts_per_step * self.rl.group_size * (self.rl.max_lag + 1)
+        return unless_auto(self.env.concurrent_episodes, max(of_training, self.group_size))
 
     @property
     def group_size(self) -> int:

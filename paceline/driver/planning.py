@@ -20,7 +20,9 @@ from rollout.engines.registry import engine_limits
 
 
 def workload_for(config: Config, arch: Architecture, longest_prompt: int) -> Workload:
-    return Workload(arch, longest_prompt, config.model, config.cluster, config.rl, config.learner, config.rollout)
+    env = config.env if config.has_environments else None
+    sections = config.model, config.cluster, config.rl, config.learner, config.rollout
+    return Workload(arch, longest_prompt, *sections, env=env)
 
 
 def paper_workload(config: Config) -> Workload:

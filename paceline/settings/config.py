@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from cluster.config import ClusterConfig
 from learner.config import CheckpointConfig, LearnerConfig, OptimizerConfig, RLConfig
 from policy.base.config import MAX_COUNT, MAX_ENTRIES, Count, ModelConfig, Section, as_list, unless_auto
-from rollout.config import CompatConfig, DataConfig, EvalConfig, RewardsConfig, RolloutConfig
+from rollout.config import UNIT_TESTS, CompatConfig, DataConfig, EnvConfig, EvalConfig, RewardsConfig, RolloutConfig
 
 MAX_SEED = 2**128 - 1
 """NumPy's generators keep no more bits than this of a seed."""
@@ -36,6 +36,7 @@ class Config(Section):
     model: ModelConfig
     data: DataConfig = DataConfig()
     rewards: RewardsConfig = RewardsConfig()
+    env: EnvConfig = EnvConfig()
     rl: RLConfig = RLConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -56,6 +57,54 @@ class Config(Section):
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return as_list(value)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_default_reward_beside_a_factory(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        env, rewards = values.get("env"), values.get("rewards", {})
+        factory = env.get("factory") if isinstance(env, dict) else getattr(env, "factory", None)
+        if factory and isinstance(rewards, dict):
+            return values | {"rewards": {"functions": []} | rewards}
+        return values
+
+    @model_validator(mode="after")
+    def _has_a_reward(self) -> Self:
+        # Whether an environment gives a reward, and under which name, is known only once it has been loaded.
+        if self.env.factory:
+            return self
+        names, correctness = self.rewards.names, self.rewards.correctness
+        if not names:
+            raise ValueError("rewards.functions is empty. Name a reward, or set env.factory to a class that gives one.")
+        if correctness not in (None, *names):
+            raise ValueError(f"rewards.correctness={correctness} names no function. Use {' or '.join(names)}.")
+        return self
+
+    @model_validator(mode="after")
+    def _environments_have_work(self) -> Self:
+        changed = [f"env.{name}" for name, value in self.env if value != EnvConfig.model_fields[name].default]
+        if self.cluster.environments != "auto":
+            changed.append("cluster.environments")
+        if changed and not self.has_environments:
+            raise ValueError(f"{changed[0]} does nothing in this run. Set env.tools or env.factory too.")
+        if self.env.has_turns and self.data.raw_prompts:
+            raise ValueError(
+                "Tools and environments need the chat template to write their replies, and data.raw_prompts is on. "
+                "Give the prompts as text or messages, and switch it off."
+            )
+        group_size = max(self.rl.group_size, self.eval.samples)
+        if unless_auto(self.env.concurrent_episodes, group_size) < group_size:
+            raise ValueError(
+                f"env.concurrent_episodes={self.env.concurrent_episodes} is less than one group of {group_size}. "
+                "Raise it, or lower rl.group_size and eval.samples."
+            )
+        return self
+
+    @property
+    def has_environments(self) -> bool:
+        """Whether episodes run in the environment role."""
+        return self.env.has_turns or UNIT_TESTS in self.rewards.functions
 
     @model_validator(mode="after")
     def _traces_steps_that_come(self) -> Self:

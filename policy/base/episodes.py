@@ -5,9 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from jaxtyping import Bool
+
 type Tokens = tuple[int, ...]
-type Content = str | list[dict[str, Any]]
-type Finish = Literal["stop", "length"]
+type Message = dict[str, Any]
+type Content = str | list[Message]
+type Finish = Literal["stop", "length", "turns", "timeout", "fault"]
+"""Why an episode ended: by itself, at `rollout.max_new_tokens`, at `env.max_turns`, because a call that it made was
+still computing at `env.timeout_s`, or because its environment kept failing. An engine gives only the first two."""
 
 
 @dataclass(frozen=True)
@@ -25,32 +31,45 @@ class Prompt:
 
 
 class Segment(NamedTuple):
-    """A stretch of an episode that one version of the weights sampled."""
+    """A stretch of an episode that one version of the weights sampled, or that the environment wrote."""
 
     length: int
-    version: int
+    version: int | None
+    """It is None for what the environment wrote, such as a tool's result."""
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One sampled answer. All of its tokens are trained on, the end-of-sequence token included."""
+    """All that follows a prompt: one answer, or several turns with the environment's replies between them.
+
+    All of its sampled tokens are trained on, those that end a turn included. An episode that ended in a fault has no
+    tokens, which leaves it out of the loss and the baseline.
+    """
 
     tokens: Sequence[int]
     logprobs: Sequence[float]
-    """The sampler's logprob of each token, at the sampling temperature."""
+    """The sampler's logprob of each token, at the sampling temperature. It is 0 where none was sampled."""
     version: int
     """The version of the weights that sampled its first token."""
     finish: Finish
     text: str = ""
+    """The answer, or the last of the model's turns."""
     reward: float | None = None
     """The weighted sum of `rewards`. It is None until the episode is scored, and stays None if it cannot be."""
     rewards: dict[str, float | None] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
     """What reward functions passed to `log_extra`."""
     failed: bool = False
-    """Whether a reward function gave no result for this episode, even after its retries."""
+    """Whether a reward function or the environment gave no result for this episode, even after its retries."""
     segments: tuple[Segment, ...] = ()
     """Which version sampled each token, in order. If none are given, `version` sampled them all."""
+    messages: tuple[Message, ...] = ()
+    """The model's turns and the environment's replies. A run without tools or a factory leaves this empty."""
+    prompt: Prompt | None = None
+    """The episode's own prompt, if its environment's `reset` made one that differs from its group's."""
+    tool_calls: int = 0
+    failed_calls: int = 0
+    """The number of tool calls whose result was an error."""
 
     def __post_init__(self) -> None:
         if len(self.tokens) != len(self.logprobs):
@@ -61,13 +80,32 @@ class Episode:
         object.__setattr__(self, "tokens", array("i", self.tokens))
         object.__setattr__(self, "logprobs", array("f", self.logprobs))
 
+    @property
+    def mask(self) -> Bool[np.ndarray, " tokens"]:
+        """Whether each token was sampled."""
+        return np.repeat([one.version is not None for one in self.segments], [one.length for one in self.segments])
+
+    @property
+    def sampled_length(self) -> int:
+        """The number of tokens that were sampled."""
+        return sum(segment.length for segment in self.segments if segment.version is not None)
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages) if self.messages else 1
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a limit ended the episode, so that its last words need not be an answer."""
+        return self.finish != "stop"
+
 
 @dataclass(frozen=True)
 class Failure:
-    """A call of a reward function that gave no result."""
+    """A call of a reward function that gave no result, or an episode whose environment kept failing."""
 
     function: str
-    kind: Literal["timeout", "error"]
+    kind: Literal["timeout", "error", "environment"]
     summary: str
     traceback: str = ""
     raised: tuple[str, ...] = ()
@@ -90,3 +128,8 @@ class Group:
     """The number of failed reward calls that were made again."""
     discarded: tuple[float, ...] = ()
     """For each earlier draw of this ticket that dynamic sampling discarded, the reward that all its episodes got."""
+    restarts: int = 0
+    """The number of times that an episode began again after a fault of its environment."""
+
+    def prompt_of(self, episode: Episode) -> Prompt:
+        return episode.prompt or self.prompt

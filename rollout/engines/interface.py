@@ -19,6 +19,10 @@ class Request:
     """The seed of this answer's draws. vLLM on TPU refuses a seed for each request, and uses the engine's instead."""
     sampled: Tokens = ()
     """The answer so far, which the engine goes on from. It counts towards `max_new_tokens`."""
+    conversation: str | None = None
+    """If this is set, a later request of that name may go on from this one's tokens, and need not compute them."""
+    turn_start: int = 0
+    """Where in `sampled` the present turn begins. A stop string before that does not count."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,17 @@ class Output:
 
 
 class Engine(Protocol):
+    prefilled_tokens: int
+    """How many tokens have had their keys and values computed, other than by drawing them."""
+
     def add(self, request: Request) -> None:
         """Queues the request for the next steps."""
 
     def step(self) -> list[Output]:
         """Does a short piece of work, and returns the requests that it finished."""
+
+    def forget(self, conversation: str) -> None:
+        """Frees what was kept for the next turn of a conversation that has ended."""
 
     def abort(self) -> list[Output]:
         """Ends every unfinished request, and returns what each has so far."""

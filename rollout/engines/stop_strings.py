@@ -14,20 +14,23 @@ class StopStrings:
         # decoded, because a tokenizer may drop the space at the start of a text.
         self._reach = max(len(string.encode()) for string in strings) + 1
 
-    def end(self, tokens: Sequence[int], checked: int) -> int | None:
+    def end(self, tokens: Sequence[int], checked: int, turn_start: int = 0) -> int | None:
         """Returns the length of the shortest prefix of `tokens` that spells a stop string, or None if none does.
 
-        The first `checked` tokens are known to spell none.
+        The first `checked` tokens are known to spell none, and those before `turn_start` are not looked at.
         """
         # Decoding starts `_reach` tokens back. Ids beyond the tokenizer's vocabulary spell nothing, and do not count.
-        earlier = (at for at in reversed(range(checked)) if self._tokenizer.id_to_token(tokens[at]) is not None)
-        start = next(islice(earlier, self._reach - 1, None), 0)
+        earlier = (at for at in reversed(range(turn_start, checked)) if self._is_known(tokens[at]))
+        start = next(islice(earlier, self._reach - 1, None), turn_start)
         if not self._spells_one(tokens[start:]):
             return None
         for end in range(checked + 1, len(tokens) + 1):
             if self._spells_one(tokens[start:end]):
                 return end
         return None
+
+    def _is_known(self, token: int) -> bool:
+        return self._tokenizer.id_to_token(token) is not None
 
     def _spells_one(self, tokens: Sequence[int]) -> bool:
         text = self._tokenizer.decode(tokens, skip_special_tokens=False)

@@ -14,8 +14,8 @@ from itertools import batched
 from policy.base.episodes import Failure
 from policy.base.errors import Unreachable
 from rollout.config import CompatConfig
+from rollout.processes.child import Child, ProcessEnded
 from rollout.rewards.calls import Arguments, Scores, timed_out
-from rollout.rewards.child import Child, ProcessEnded
 from rollout.user_code import UserCode
 
 ROUNDS_PER_BATCH = 8
@@ -98,7 +98,7 @@ class RewardProcess:
         if self._child and self._child.is_running:
             return self._child
         self.close()
-        self._child = Child()
+        self._child = Child("rollout.rewards.requests:RewardRequests")
         try:
             self.is_async = self._child.ask("load", self._functions)
         except ProcessEnded as error:

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from policy.base.episodes import Tokens
 from policy.decoder import Decoder, Weights
@@ -22,7 +22,8 @@ from policy.parameters import by_tensor_name
 from policy.sharding import make_mesh, sharding, tensor_shardings
 from policy.snapshot import Snapshot, checksums
 from rollout.engines.embedded.decoding import Drawn, Tile, decode, prefill
-from rollout.engines.embedded.kv_cache import Cache, Reading, cache_sharding, empty_cache, keep
+from rollout.engines.embedded.kv_cache import Cache, Reading, cache_sharding, empty_cache, keep, read_page, write_page
+from rollout.engines.embedded.paused import Paused, PausedConversations
 from rollout.engines.embedded.slots import Answer, Slots
 from rollout.engines.embedded.tiling import PREFILL_CHUNK, choose_tiling
 from rollout.engines.interface import Output, Request
@@ -31,6 +32,8 @@ from rollout.setup import SamplerSetup
 
 PREFILL_STEP = 8
 """If every prompt is shorter than `PREFILL_CHUNK`, a chunk is the longest prompt, rounded up to a multiple of this."""
+SHORT_CHUNK = 16
+"""On a CPU, a tool's result of up to two such chunks is prefilled in them. Padding to a whole chunk would cost more."""
 
 
 class JaxEngine:
@@ -56,6 +59,9 @@ class JaxEngine:
         self._prefilled: Tokens | None = None
         """The prompt that the scratch row holds."""
         self._chunk = min(PREFILL_CHUNK, PREFILL_STEP * math.ceil(setup.longest_prompt / PREFILL_STEP))
+        self._short_chunk = min(SHORT_CHUNK, self._chunk) if on_cpu and setup.has_turns else self._chunk
+        self._paused = PausedConversations(tiling, setup.max_new_tokens)
+        self.prefilled_tokens = 0
         self._compile(setup, mesh)
 
     def _compile(self, setup: SamplerSetup, mesh: Mesh) -> None:
@@ -89,13 +95,28 @@ class JaxEngine:
                 (width, span): compiled(partial(run_decode, span), outputs, *state, self._slots.describe({}, width))
                 for width, span in product(tiling.widths, tiling.spans)
             }
-            prefill_chunk = compiled(run_prefill, cached, self._scratch, weights, np.zeros(self._chunk, np.int32), zero)
+            prefills = {
+                size: compiled(run_prefill, cached, self._scratch, weights, np.zeros(size, np.int32), zero)
+                for size in {self._chunk, self._short_chunk}
+            }
             keep_prompt = compiled(keep, cached, self._prompts, self._scratch, zero, zero)
             keep_answer = compiled(keep, cached, self._answers, self._scratch, zero, zero)
+            if setup.has_turns:
+                self._compile_paging(cached)
         self._decode = {shape: program.result() for shape, program in decodes.items()}
-        self._prefill = prefill_chunk.result()
+        self._prefill = {size: program.result() for size, program in prefills.items()}
         self._keep_prompt = keep_prompt.result()
         self._keep_answer = keep_answer.result()
+
+    def _compile_paging(self, cached: NamedSharding) -> None:
+        """Compiles the programs that move a paused conversation's keys and values to the host and back."""
+        zero = np.int32(0)
+        read = jax.jit(partial(read_page, self._paused.page_size), out_shardings=cached)
+        self._read_prompt = read.lower(self._prompts, zero, zero).compile()
+        self._read_answer = read.lower(self._answers, zero, zero).compile()
+        page = jax.device_get(self._read_answer(self._answers, zero, zero))
+        write = jax.jit(write_page, donate_argnums=0, in_shardings=(cached, cached, None), out_shardings=cached)
+        self._write_page = write.lower(self._scratch, page, zero).compile()
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -120,8 +141,13 @@ class JaxEngine:
             stopped = self._extend(answer, tokens[row][: counts[row]], logprobs[row][: counts[row]])
             if stopped or answer.length == answer.request.sampling.max_new_tokens:
                 finished.append(self._with_earlier_tokens(answer.output("stop" if stopped else "length")))
+                if stopped and answer.request.conversation:
+                    self._pause(answer)
                 self._slots.release(answer)
         return finished
+
+    def forget(self, conversation: str) -> None:
+        self._paused.forget(conversation)
 
     def abort(self) -> list[Output]:
         outputs = [answer.output(None) for answer in self._slots.live.values()]
@@ -153,7 +179,8 @@ class JaxEngine:
         """Adds the tokens to the answer, up to any stop string. Returns whether a stop string or token has ended it."""
         end = None
         if self._stop_strings:
-            end = self._stop_strings.end([*answer.request.sampled, *answer.tokens, *tokens], answer.length)
+            so_far = [*answer.request.sampled, *answer.tokens, *tokens]
+            end = self._stop_strings.end(so_far, answer.length, answer.request.turn_start)
         count = len(tokens) if end is None else end - answer.length
         answer.tokens += tokens[:count]
         answer.logprobs += logprobs[:count]
@@ -163,6 +190,7 @@ class JaxEngine:
         """Marks every row of the caches as free, so that none of their keys and values is used again."""
         self._slots = Slots(self._tiling)
         self._prefilled = None
+        self._paused.clear()
 
     def _with_earlier_tokens(self, output: Output) -> Output:
         """Takes what the request drew before it was preempted, and puts that in front of the output."""
@@ -171,22 +199,42 @@ class JaxEngine:
             return output
         return replace(output, tokens=earlier.tokens + output.tokens, logprobs=earlier.logprobs + output.logprobs)
 
+    def _pause(self, answer: Answer) -> None:
+        """Copies the keys and values of a finished turn to the host, so that its slot is free until the next turn."""
+        self._paused.keep(
+            answer,
+            read_prompt=lambda start: self._read_prompt(self._prompts, np.int32(answer.prompt), np.int32(start)),
+            read_answer=lambda start: self._read_answer(self._answers, np.int32(answer.slot), np.int32(start)),
+        )
+
     def _fill_caches(self, answer: Answer, new_prompt: bool) -> None:
         """Caches the answer's prompt if it is new, and any tokens that the answer has already."""
         # The last token is left to the first decode step, so that only one program draws tokens.
         prompt, sampled = answer.request.prompt, answer.request.sampled
+        paused = self._paused.find(answer.request) or Paused()
         if (new_prompt or sampled) and prompt != self._prefilled:
-            self._prefill_from(0, prompt[:-1])
+            if prompt_pages := self._paused.pages_of_prompt(prompt):
+                self._restore_from(0, prompt_pages)
+            else:
+                self._prefill_from(0, prompt[:-1], self._chunk)
             self._prefilled = prompt
         if new_prompt:
             self._prompts = self._keep_prompt(self._prompts, self._scratch, np.int32(answer.prompt), np.int32(0))
         if sampled:
             start = len(prompt) - 1
-            self._prefill_from(start, prompt[-1:] + sampled[:-1])
+            self._restore_from(start, paused.pages)
+            rest = (prompt[-1:] + sampled[:-1])[len(paused.tokens) :]
+            chunk = self._short_chunk if len(rest) <= 2 * self._short_chunk else self._chunk
+            self._prefill_from(start + len(paused.tokens), rest, chunk)
             self._answers = self._keep_answer(self._answers, self._scratch, np.int32(answer.slot), np.int32(start))
 
-    def _prefill_from(self, start: int, tokens: Tokens) -> None:
-        padded = np.pad(np.array(tokens, np.int32), (0, -len(tokens) % self._chunk))
-        for at in range(0, len(tokens), self._chunk):
-            chunk = padded[at : at + self._chunk]
-            self._scratch = self._prefill(self._scratch, self._weights, chunk, np.int32(start + at))
+    def _restore_from(self, start: int, pages: Sequence[Cache]) -> None:
+        for number, page in enumerate(pages):
+            self._scratch = self._write_page(self._scratch, page, np.int32(start + number * self._paused.page_size))
+
+    def _prefill_from(self, start: int, tokens: Tokens, chunk: int) -> None:
+        self.prefilled_tokens += len(tokens)
+        padded = np.pad(np.array(tokens, np.int32), (0, -len(tokens) % chunk))
+        for at in range(0, len(tokens), chunk):
+            part = padded[at : at + chunk]
+            self._scratch = self._prefill[chunk](self._scratch, self._weights, part, np.int32(start + at))

@@ -82,6 +82,21 @@ def keep(cache: Cache, prefilled: Cache, row: Int[Array, ""], start: Int[Array, 
     return jax.tree.map(fill, cache, prefilled)
 
 
+def read_page(size: int, cache: Cache, row: Int[Array, ""], start: Int[Array, ""]) -> Cache:
+    """Returns a cache of one row, with `size` positions of this row from `start` on. Any beyond its end are junk."""
+    positions = start + jnp.arange(size)
+    return jax.tree.map(lambda buffer: jnp.take(buffer[row][None], positions, axis=2, mode="clip"), cache)
+
+
+def write_page(cache: Cache, page: Cache, start: Int[Array, ""]) -> Cache:
+    """Writes a page into a cache of one row, from position `start` on."""
+
+    def write(buffer: Buffer, part: Buffer) -> Buffer:
+        return buffer.at[:, :, start + jnp.arange(part.shape[2])].set(part, mode="drop", unique_indices=True)
+
+    return jax.tree.map(write, cache, page)
+
+
 def decode_attention(places: Places, at: Int[Array, " width"], span: int, reading: Reading) -> Attend:
     """Returns attention for one token of each answer, which is cached at position `at` of the answer's slot.
 

@@ -26,6 +26,8 @@ CPU_LONG_SPAN = 256
 """At longer spans, a CPU's attention is no slower on `CPU_ROWS` rows at a time than on all rows at once."""
 PROMPT_LIFETIME = 3
 """A prompt stays until its group's longest answer ends, which takes about this many times as long as the mean one."""
+PAUSED_CACHES = 2
+"""On an accelerator, conversations that wait for a tool may take this many times the cache of answers, on the host."""
 
 
 @dataclass(frozen=True)

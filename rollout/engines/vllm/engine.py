@@ -30,12 +30,14 @@ LLAMA_NAMES = {"model.embed.embedding": EMBEDDING, "model.lm_head": HEAD}
 LLAMA_SUFFIXES = {"kernel": "weight", "scale": "weight"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Group:
     """Requests with the same prompt and sampling, which vLLM gets as one request for several answers."""
 
     internal_id: str
     members: list[Request]
+    is_counted: bool = False
+    """Whether its prefill is in `prefilled_tokens`."""
 
 
 class VllmEngine:
@@ -48,6 +50,7 @@ class VllmEngine:
         self._stop_tokens = setup.stop_tokens
         self._stop_strings = StopStrings(setup.stop_strings, setup.tokenizer) if setup.stop_strings else None
         self._parameters = by_tensor_name(self._arch)
+        self.prefilled_tokens = 0
         self._added: list[Request] = []
         self._groups: dict[str, _Group] = {}
         self._latest: dict[int, Any] = {}
@@ -98,6 +101,9 @@ class VllmEngine:
         finished = []
         for result in self._engine.step():
             group = self._groups[result.request_id]
+            if not group.is_counted:
+                group.is_counted = True
+                self.prefilled_tokens += len(result.prompt_token_ids) - result.num_cached_tokens
             stopped = False
             for answer in result.outputs:
                 request = group.members[answer.index]
@@ -105,7 +111,7 @@ class VllmEngine:
                 # A step adds one token, so only the last one has not been checked.
                 if self._stop_strings and answer.token_ids:
                     so_far = [*request.sampled, *answer.token_ids]
-                    stopped = bool(self._stop_strings.end(so_far, len(so_far) - 1))
+                    stopped = bool(self._stop_strings.end(so_far, len(so_far) - 1, request.turn_start))
                 if stopped or answer.finished():
                     output = self._take(request.id)
                     finished.append(replace(output, finish="stop") if stopped else output)
@@ -114,6 +120,9 @@ class VllmEngine:
             if stopped or result.finished:
                 del self._groups[result.request_id]
         return finished
+
+    def forget(self, conversation: str) -> None:
+        """The prefix cache serves a conversation's history, and drops what has gone unused for longest by itself."""
 
     def abort(self) -> list[Output]:
         # Given the public id, vLLM would abort a group's answers but remember the group for ever.

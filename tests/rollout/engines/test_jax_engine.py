@@ -49,11 +49,11 @@ def test_an_answer_depends_on_its_seed_alone(engine):
     assert among_its_own != generate(engine, sampling, [PROMPT] * 12, seed=1)
 
 
-def test_a_group_is_prefilled_once_even_if_it_waits_for_slots(engine, monkeypatch):
-    calls, prefill = [], engine._prefill
-    monkeypatch.setattr(engine, "_prefill", lambda *arguments: calls.append(1) or prefill(*arguments))
+def test_a_group_is_prefilled_once_even_if_it_waits_for_slots(engine):
+    before = engine.prefilled_tokens
     generate(engine, Sampling(8, 1.0), [PROMPT[1:]] * 12 + [PROMPT[2:]] * 12)
-    assert len(calls) == 2
+    # A prompt's last token is left to the first step of decoding.
+    assert engine.prefilled_tokens - before == len(PROMPT[1:-1]) + len(PROMPT[2:-1])
 
 
 def test_nothing_compiles_after_the_start(engine, caplog):

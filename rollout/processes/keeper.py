@@ -1,10 +1,10 @@
-"""Starts the reward process, and sees to it that nothing which a reward starts outlives that process.
+"""Starts the process that runs a user's code, and sees to it that nothing which the code starts outlives that process.
 
-    scorer ─▶ first child ─▶ keeper ─▶ reward process ─▶ whatever the rewards start
+    owner ─▶ first child ─▶ keeper ─▶ serving process ─▶ whatever the code starts
 
-The keeper waits for one of two things: the reward process ends, or the scorer's end of the lifeline closes. The scorer
-closes it after a timeout, and the kernel closes it if the scorer is killed. The keeper then kills all that is below it.
-It runs no user's code, so no reward can hold it up. It is not the scorer's own child, since Ray kills those with
+The keeper waits for one of two things: the serving process ends, or the owner's end of the lifeline closes. The owner
+closes it after a timeout, and the kernel closes it if the owner is killed. The keeper then kills all that is below it.
+It runs no user's code, so no such code can hold it up. It is not the owner's own child, since Ray kills those with
 SIGKILL when it ends an actor.
 """
 
@@ -25,15 +25,15 @@ import psutil
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(connection: int, lifeline: int) -> None:
-    """Runs in the scorer's first child. The arguments are the descriptors of two sockets that lead to the scorer."""
-    # The tracker removes the semaphores and the shared memory of a reward's pools. It is started out of the keeper's
+def main(connection: int, lifeline: int, requests_class: str) -> None:
+    """Runs in the owner's first child. The numbers are the descriptors of two sockets that lead to the owner."""
+    # The tracker removes the semaphores and the shared memory of the code's pools. It is started out of the keeper's
     # reach, so that it can do so after they have been killed. That is no leak, so it need not warn of one.
     sys.warnoptions.append("ignore:resource_tracker")
     tracker = resource_tracker.getfd()
     assert tracker is not None
     if os.fork() == 0:
-        _keep(socket.socket(fileno=connection), socket.socket(fileno=lifeline))
+        _keep(socket.socket(fileno=connection), socket.socket(fileno=lifeline), requests_class)
     else:
         for descriptor in connection, lifeline, tracker:
             os.close(descriptor)
@@ -43,14 +43,15 @@ def main(connection: int, lifeline: int) -> None:
     os._exit(0)
 
 
-def _keep(connection: socket.socket, lifeline: socket.socket) -> None:
-    """Runs the reward process to its end, sends its exit code down the lifeline, and removes all that it has left."""
+def _keep(connection: socket.socket, lifeline: socket.socket, requests_class: str) -> None:
+    """Runs the serving process to its end, sends its exit code down the lifeline, and removes all that it has left."""
     lifeline.set_inheritable(False)
     if sys.platform == "linux":
         # Orphans now become this process's children, so even a daemon that has left the process group is found.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    with tempfile.TemporaryDirectory(prefix="paceline-reward-") as folder:
-        process = multiprocessing.get_context("spawn").Process(target=_serve, args=[connection, Path(folder)])
+    with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
+        arguments = [connection, Path(folder), requests_class]
+        process = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
         process.start()
         connection.close()
         assert process.pid
@@ -64,12 +65,12 @@ def _keep(connection: socket.socket, lifeline: socket.socket) -> None:
                 os.wait()
 
 
-def _serve(connection: socket.socket, folder: Path) -> None:
+def _serve(connection: socket.socket, folder: Path, requests_class: str) -> None:
     os.setpgrp()
-    # Only the reward process needs the rewards' libraries.
-    from rollout.rewards.server import serve
+    # Only the serving process needs these libraries.
+    from rollout.processes.server import serve
 
-    serve(connection, folder)
+    serve(connection, folder, requests_class)
 
 
 def _wait_for(pid: int) -> int:

@@ -1,4 +1,4 @@
-"""The scorer's side of one reward process: it starts the process, sends it requests and ends it.
+"""The owner's side of one child process: it starts the process, sends it requests and ends it.
 
 This uses no pool of `multiprocessing`, since a pool's named semaphores stay behind when its owner is killed.
 """
@@ -21,11 +21,12 @@ LONGEST_WAIT_S = 2_000_000
 
 
 class ProcessEnded(Exception):
-    """The reward process ended before it replied. The message says how, as in "ended with exit code 1"."""
+    """The process ended before it replied. The message says how, as in "ended with exit code 1"."""
 
 
 class Child:
-    def __init__(self) -> None:
+    def __init__(self, requests_class: str) -> None:
+        """`requests_class` is `module:Class`. The process makes one of these, and `ask` calls its methods."""
         self._connection, childs_connection = socket.socketpair()
         self._lifeline, childs_lifeline = socket.socketpair()
         self._replies = self._connection.makefile("rb")
@@ -34,8 +35,9 @@ class Child:
         with childs_connection, childs_lifeline:
             descriptors = childs_connection.fileno(), childs_lifeline.fileno()
             path = [str(entry) for entry in sys.path]
-            program = f"import sys; sys.path = {path!a}; from rollout.rewards.keeper import main; main{descriptors}"
-            # In a session of its own, the keeper survives Ctrl-C and a kill of the scorer's process group.
+            arguments = (*descriptors, requests_class)
+            program = f"import sys; sys.path = {path!a}; from rollout.processes.keeper import main; main{arguments}"
+            # In a session of its own, the keeper survives Ctrl-C and a kill of the owner's process group.
             self._process = subprocess.Popen(
                 [sys.executable, "-c", program],
                 stdin=subprocess.DEVNULL,
@@ -50,7 +52,7 @@ class Child:
         return self._process.poll() is None
 
     def ask(self, method: str, *arguments: Any, timeout_s: float = LONGEST_WAIT_S) -> Any:
-        """Calls a method of `server.Requests`. After `TimeoutError` or `ProcessEnded`, the child must be closed."""
+        """Calls a method in the process. After `TimeoutError` or `ProcessEnded`, the child must be closed."""
         self._connection.settimeout(min(timeout_s, LONGEST_WAIT_S))
         try:
             self._connection.sendall(pickle.dumps((method, arguments)))
@@ -63,7 +65,7 @@ class Child:
         return result
 
     def close(self) -> None:
-        """Returns once the reward process and all that it has started have been killed."""
+        """Returns once the process and all that it has started have been killed."""
         self._lifeline.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(EXIT_S)

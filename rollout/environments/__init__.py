@@ -1,0 +1,1 @@
+"""Episodes with several turns: tools, environments, and the tokens that pass between them and the model."""
