@@ -1,4 +1,4 @@
-"""Moves tickets through the samplers and the scorers while the loop does other things.
+"""Moves tickets through the samplers, any environments and the scorers, while the loop does other things.
 
 One task hands out tickets and sampled groups each time that the team's `changed` is notified. Each ticket that is out
 is a task of its own, which notifies `changed` when it ends. `collect` and `evaluate` wait on `changed` too.
@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from actors.background import BackgroundTasks
 from actors.clock import now
+from actors.environments import Environment, Environments
 from actors.faults import Lost
 from actors.ledger import Collected, Ledger, Ticket
 from actors.load_balancer import LoadBalancer
@@ -17,6 +18,7 @@ from actors.retry_budget import RetryBudget
 from actors.roles.sampler import SamplerActor
 from actors.scoring import Scoring
 from actors.stop import Stop
+from policy.base.episodes import Group
 from rollout.setup import Order
 
 type OrderFor = Callable[[Ticket, int], Order]
@@ -31,6 +33,7 @@ class Dispatcher:
         publisher: Publisher,
         balancer: LoadBalancer[Sampler],
         scoring: Scoring,
+        environments: Environments | None,
         *,
         tasks: BackgroundTasks,
         changed: Notifier,
@@ -42,6 +45,7 @@ class Dispatcher:
         self._publisher = publisher
         self._balancer = balancer
         self._scoring = scoring
+        self._environments = environments
         self._tasks = tasks
         self._changed = changed
         self._budget = budget
@@ -115,34 +119,59 @@ class Dispatcher:
             await self._changed.wait()
 
     def _hand_out_tickets(self, version: int) -> None:
-        samplers = self._publisher.samplers
-        while sampler := self._balancer.choose(samplers, self._ledger.due(version) * self._group_size):
+        while actors := self._choose_actors(version):
             ticket = self._ledger.issue(version)
             if not ticket:
                 return
+            sampler, environment = actors
             order = self._order_for(ticket, self._ledger.draw_of(ticket))
             self._group_size = order.group_size
             rounds = self._balancer.assign(sampler, order.group_size)
+            if self._environments and environment:
+                self._environments.assign(environment, order.group_size)
             self._busy.begin()
-            self._tasks.start(self._sample(ticket, order, sampler, rounds))
+            self._tasks.start(self._sample(ticket, order, sampler, environment, rounds))
 
-    async def _sample(self, ticket: Ticket, order: Order, sampler: Sampler, rounds: int) -> None:
+    def _choose_actors(self, version: int) -> tuple[Sampler, Environment | None] | None:
+        """Returns who would work on the next ticket, or None if it must wait."""
+        samplers = self._publisher.samplers
+        if not self._environments:
+            sampler = self._balancer.choose(samplers, self._ledger.due(version) * self._group_size)
+            return (sampler, None) if sampler else None
+        # An episode that waits for a tool holds no slot, so a sampler's slots do not limit how many it is given.
+        environment = self._environments.choose(self._ledger.is_evaluation_next)
+        if not (environment and samplers):
+            return None
+        return min(samplers, key=self._balancer.load_of), environment
+
+    async def _sample(
+        self, ticket: Ticket, order: Order, sampler: Sampler, environment: Environment | None, rounds: int
+    ) -> None:
         try:
             # A sampler gets tickets while it is still loading weights. Otherwise the first to finish would get all.
             await sampler.until(lambda: self._holds(sampler, self._ledger.version_for(ticket)))
-            began = now()
-            group = await sampler.call(SamplerActor.sample, order)
+            if self._environments and environment:
+                group = await self._environments.play(environment, order, sampler, self._ledger.steps_before(ticket))
+            else:
+                group = await self._sample_answers(order, sampler, rounds)
         except Lost as lost:
             await self._budget.charge(str(ticket), lost.fault)
             self._ledger.hand_back(ticket)
         else:
             self._sampled_at[ticket] = now()
-            longest = max(len(episode.tokens) for episode in group.episodes)
-            self._balancer.record_speed(sampler, (now() - began) / (rounds * longest))
             self._scoring.add(ticket, group)
         self._balancer.release(sampler, order.group_size)
+        if self._environments and environment:
+            self._environments.release(environment, order.group_size)
         self._busy.end()
         self._changed.notify()
+
+    async def _sample_answers(self, order: Order, sampler: Sampler, rounds: int) -> Group:
+        began = now()
+        group = await sampler.call(SamplerActor.sample, order)
+        longest = max(len(episode.tokens) for episode in group.episodes)
+        self._balancer.record_speed(sampler, (now() - began) / (rounds * longest))
+        return group
 
     def _holds(self, sampler: Sampler, version: int) -> bool:
         """Returns whether the sampler holds this version or a newer one."""

@@ -66,6 +66,14 @@ class Ledger:
         self._evaluation += tickets
         return tickets
 
+    @property
+    def is_evaluation_next(self) -> bool:
+        return bool(self._evaluation)
+
+    def steps_before(self, ticket: Ticket) -> int:
+        """Returns the number of steps that count as finished for the ticket's rewards."""
+        return self.step_of(ticket) - 1 if ticket.evaluates is None else ticket.evaluates
+
     def due(self, version: int) -> int:
         """Returns how many tickets wait for a sampler, once this version is on offer."""
         allowed = min(self._end, (version + 1 + self.max_lag) * self._per_step)

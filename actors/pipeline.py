@@ -11,6 +11,7 @@ from typing import Any
 
 from actors.background import BackgroundTasks
 from actors.dispatch import Dispatcher, OrderFor
+from actors.environments import Environments
 from actors.faults import Lost
 from actors.launcher import Launcher
 from actors.ledger import Ledger
@@ -71,12 +72,15 @@ class Pipeline:
             budget=budget,
             stop=stop,
         )
+        environment_pool = self.team.pools.get("environment")
+        self.environments = Environments(environment_pool) if environment_pool else None
         self.dispatcher = Dispatcher(
             work.ledger,
             work.order_for,
             self.publisher,
             self._balancer,
             self.scoring,
+            self.environments,
             tasks=tasks,
             changed=changed,
             budget=budget,
@@ -89,6 +93,12 @@ class Pipeline:
         await self.dispatcher.publish(self.learner.version)
         self.stop.check()
 
+    async def end_users_code(self) -> None:
+        """Lets the actors that run users' code end its processes, and pass on the last of what it has printed."""
+        await self.scoring.close_scorers()
+        if self.environments:
+            await self.environments.close()
+
     def version_of(self, actor: SupervisedActor[Any]) -> int | None:
         """Returns the version of the weights that the actor holds, if it holds any."""
         if actor in self.learner.actors and actor.has_started:
@@ -96,8 +106,10 @@ class Pipeline:
         return self.publisher.versions.get(actor)
 
     def load_of(self, actor: SupervisedActor[Any]) -> int:
-        """Returns the number of episodes that the actor is sampling, scoring or learning from."""
+        """Returns the number of episodes that the actor is sampling, playing, scoring or learning from."""
         episodes = self._balancer.load_of(actor) + self.scoring.loads.get(actor, 0)
+        if self.environments:
+            episodes += self.environments.load_of(actor)
         if actor in self.learner.actors:
             episodes += self.learner.episodes
         return episodes

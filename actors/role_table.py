@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from actors.roles.environment import EnvironmentActor
 from actors.roles.fused import FusedActor, FusedSetup
 from actors.roles.learner import LearnerActor
 from actors.roles.sampler import SamplerActor
@@ -19,6 +20,7 @@ from actors.roles.scorer import ScorerActor
 from cluster.plan.layout import Seat
 from cluster.plan.planner import Plan
 from learner.setup import LearnerSetup
+from rollout.environments.setup import EnvironmentSetup
 from rollout.setup import SamplerSetup, ScorerSetup
 
 type ActorClasses = Mapping[str, type]
@@ -33,6 +35,7 @@ class Setups:
     sampler: SamplerSetup
     scorer: ScorerSetup | None
     """It is None for the doctor, which scores nothing."""
+    environment: EnvironmentSetup | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ def roles_for(plan: Plan, setups: Setups, actor_classes: ActorClasses) -> list[R
         Role("fused", FusedActor, FusedSetup(learner, sampler), "learner and sampler", is_gang=True),
         Role("sampler", SamplerActor, sampler, "sampler {index}", needs_weights=True),
         Role("scorer", ScorerActor, setups.scorer, "scorer {index}"),
+        Role("environment", EnvironmentActor, setups.environment, "environment {index}"),
     ]
     seats = plan.roles
     return [

@@ -76,7 +76,7 @@ class Scoring:
 
     def add(self, ticket: Ticket, group: Group) -> None:
         is_for_training = ticket.evaluates is None
-        steps_done = self._ledger.step_of(ticket) - 1 if ticket.evaluates is None else ticket.evaluates
+        steps_done = self._ledger.steps_before(ticket)
         heapq.heappush(self._queue, _Sampled(is_for_training, steps_done, ticket.number, ticket, group))
 
     def hand_out(self) -> None:

@@ -49,7 +49,8 @@ class SupervisedActor[Actor: Worker]:
         """Why the actor is gone, once it is."""
         self.changed = Notifier()
         self._runtime = runtime
-        self._handle = runtime.launch(actor_class, options)
+        self.handle = runtime.launch(actor_class, options)
+        """Another actor can call this one through it."""
         self._open_calls: dict[asyncio.Future[Any], str] = {}
         """The calls that have not returned, with their methods' names."""
         self._watching = asyncio.create_task(self._watch(hang_s))
@@ -65,7 +66,7 @@ class SupervisedActor[Actor: Worker]:
 
     def send[**P](self, method: Method[Actor, P, Any], /, *arguments: P.args, **keywords: P.kwargs) -> Reference:
         """Starts a call, and returns a reference to its result that can be passed to other actors."""
-        return self._runtime.send(self._handle, method.__name__, *arguments, **keywords)
+        return self._runtime.send(self.handle, method.__name__, *arguments, **keywords)
 
     async def call[**P, R](self, method: Method[Actor, P, R], /, *arguments: P.args, **keywords: P.kwargs) -> R:
         """Runs a method in the actor, as in `await sampler.call(SamplerActor.sample, order)`."""
@@ -108,7 +109,7 @@ class SupervisedActor[Actor: Worker]:
             return
         nodes = [self.node] if self.node else []
         self.fault = Fault(f"{self.name} {how or 'left'}", nodes, was_dismissed=how is None)
-        self._runtime.kill(self._handle)
+        self._runtime.kill(self.handle)
         for result in self._open_calls:
             result.cancel()
         self.changed.notify()

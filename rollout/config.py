@@ -220,9 +220,6 @@ class EnvConfig(Section):
         names = [code.name for code in self.parsed_tools]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"env.tools has two tools named {twice[0]}. Rename or remove one.")
-        if not self.has_turns and (self.max_turns or self.call_format != "auto"):
-            setting = "env.max_turns" if self.max_turns else "env.call_format"
-            raise ValueError(f"{setting} does nothing in episodes of one turn. Set env.tools or env.factory too.")
         return self
 
     @property

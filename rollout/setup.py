@@ -75,3 +75,5 @@ class ScorerSetup:
     """The reward functions as the driver found them. If this is empty, the scorer reads `rewards.functions` itself."""
     has_async: bool = False
     """Whether any reward function is `async`. A scorer can then work on many groups at once."""
+    given_by_environment: tuple[str, ...] = ()
+    """The names of the rewards that episodes bring with them from the environment role."""

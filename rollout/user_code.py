@@ -1,4 +1,4 @@
-"""A function that a setting names, such as a reward or a transform.
+"""A function that a setting names, such as a reward, a transform, a tool or an environment's class.
 
 Settings hold strings. `UserCode.parse` is the only place that takes one apart. The record is then what is loaded, sent
 to actors, bundled into manifests and compared on a resume.
@@ -11,7 +11,7 @@ import pickle
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from enum import Enum, auto
@@ -101,6 +101,11 @@ class UserCode:
         """Returns the function. A process imports or unpickles it once, so it keeps its state between calls."""
         if self.kind is Kind.OBJECT and self.content is not None:
             return self._unpickle(self.content)
+        if self.kind is Kind.OBJECT:
+            raise PacelineError(
+                f"{self.setting}: {self} stands for a script's own object. Pass it to paceline.train, or put it in a "
+                "file and write file.py:name."
+            )
         if self.kind is Kind.FILE:
             return self._function_in(self._import_file())
         if self.kind is Kind.MODULE and DOTTED_MODULE.fullmatch(self.place):
@@ -147,8 +152,9 @@ class UserCode:
         return PacelineError(f"{self.setting}: cannot import {what}: {self.describe_error(error)}")
 
     def _function_in(self, module: ModuleType) -> Callable[..., Any]:
-        function = getattr(module, self.name, None)
-        if callable(function):
+        function: Any = getattr(module, self.name, None)
+        # TRL takes a dict of environment factories as well as a single one.
+        if callable(function) or (self.setting == "env.factory" and isinstance(function, Mapping)):
             return function
         message = f"{self.setting}: {self.place} has no function {self.name}."
         defined = [name for name, value in vars(module).items() if callable(value)]

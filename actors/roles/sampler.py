@@ -24,6 +24,7 @@ class SamplerActor(OnDevices):
         """The conversations that the engine has yet to be told to forget."""
         self._waiting: dict[int, asyncio.Future[Group]] = {}
         self._generating: asyncio.Task[None] | None = None
+        self._error: Exception | None = None
 
     async def start(self, setup: SamplerSetup, serial: int) -> None:
         await self._run(self._build_sampler, setup, serial)
@@ -38,6 +39,11 @@ class SamplerActor(OnDevices):
     async def forget(self, conversation: str) -> None:
         """Notes that an episode with several turns has ended. The engine hears of it before its next step."""
         self._ended.append(conversation)
+
+    async def check(self) -> None:
+        """Raises the error with which the engine has failed, if it has. Environments pass on only that it did."""
+        if self._error:
+            raise self._error
 
     async def load(self, parts: SnapshotParts) -> None:
         """Swaps in a snapshot's weights. Ray does not fetch references that lie inside a list, so we do."""
@@ -66,6 +72,7 @@ class SamplerActor(OnDevices):
                 for order, group in await self._run_watched(self._keep_stepping):
                     self._waiting.pop(id(order)).set_result(group)
         except Exception as error:
+            self._error = error
             while self._waiting:
                 self._waiting.popitem()[1].set_exception(error)
 

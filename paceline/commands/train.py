@@ -16,7 +16,7 @@ from paceline.settings.config import Config
 from policy.base.errors import DiskFull, GivenUp, PacelineError, is_full_disk
 
 if TYPE_CHECKING:
-    from paceline.driver.script_objects import Reward, Rows, ScriptObjects
+    from paceline.driver.script_objects import Factory, Reward, Rows, ScriptObjects, Tool
 
 log = logging.getLogger("paceline")
 
@@ -51,11 +51,14 @@ def train(
     correctness: "Reward | None" = None,
     dataset: "Rows | None" = None,
     eval_dataset: "Rows | None" = None,
+    tools: "Tool | Sequence[Tool] | None" = None,
+    environment_factory: "Factory | None" = None,
 ) -> Result:
     """Trains to `config.steps`, from the run's last checkpoint if it has one. Bad input raises `PacelineError`.
 
     Each keyword replaces a setting. `rewards` are functions, or entries of `rewards.functions`, and `correctness` is
-    one of them. A data set is a `datasets.Dataset`, or any other finite iterable of dicts.
+    one of them. A data set is a `datasets.Dataset`, or any other finite iterable of dicts. `tools` and
+    `environment_factory` are as in TRL, and replace `env.tools` and `env.factory`.
 
     Ctrl-C and SIGTERM save the last finished step, and then raise `KeyboardInterrupt` and `SystemExit`.
     """
@@ -64,7 +67,7 @@ def train(
     from paceline.driver.script_objects import take_objects
 
     rows = {"data.train": dataset, "data.eval": eval_dataset}
-    config, objects = take_objects(config, rewards, reward_weights, correctness, rows)
+    config, objects = take_objects(config, rewards, reward_weights, correctness, rows, tools, environment_factory)
     return run_training(config, objects, actor_classes={})
 
 

@@ -118,9 +118,9 @@ class Attempt:
             # No more tickets should start while the run saves.
             self._stop.request(ending)
             await self._save_what_is_good(ending, saver, pipeline.learner.version)
-            await pipeline.scoring.close_scorers()
+            await pipeline.end_users_code()
             raise
-        await pipeline.scoring.close_scorers()
+        await pipeline.end_users_code()
 
     async def _save_what_is_good(self, ending: Exception, saver: Saver, version: int) -> None:
         if isinstance(ending, Diverged):

@@ -16,7 +16,8 @@ from rollout.data.chat import Chat, template_variables
 from rollout.data.formats import Row
 from rollout.data.prompts import Prompts
 from rollout.data.reader import PromptReader
-from rollout.data.sources import open_source
+from rollout.data.sources import numbered, open_source
+from rollout.environments.rewards import ENVIRONMENTS
 from rollout.rewards.functions import check_arguments
 from rollout.user_code import UserCode
 
@@ -33,7 +34,7 @@ def sources(config: Config, training: bool = True) -> dict[str, list[str]]:
         raise PacelineError(f"eval.every={config.eval.every} needs held-out rows. Set data.eval or data.eval_fraction.")
     found = {}
     if training or data.eval_fraction:
-        if not data.train:
+        if not data.train and (config.epochs or data.eval_fraction or not config.env.factory):
             raise PacelineError("data.train is not set. Add data.train=... to the command, or set it in a recipe.")
         found["data.train"] = data.train
     if data.eval and config.eval.prompts:
@@ -44,6 +45,9 @@ def sources(config: Config, training: bool = True) -> dict[str, list[str]]:
 def open_rows(config: Config, setting: str) -> Iterator[Row]:
     """Returns the rows of all sources in `setting`, which is `data.train` or `data.eval`."""
     data = config.data
+    if setting == "data.train" and not data.train:
+        # The environment makes each task by itself, from its seed.
+        return numbered([{}], "a run without data.train")
     if setting == "data.train":
         return chain(*[open_source(setting, source, data.subset, data.train_split) for source in data.train])
     opened = [open_source(setting, source, data.subset, data.eval_split) for source in data.eval]
@@ -92,6 +96,8 @@ def check_columns(config: Config, functions: Sequence[UserCode], columns: Collec
     if config.compat.module:
         # Another trainer's wrapper adds arguments of its own.
         return
+    if config.env.factory:
+        columns = [*columns, ENVIRONMENTS]
     for code in functions:
         check_arguments(code, columns, setting)
 
@@ -102,7 +108,7 @@ def _read_setting(
     if transform := config.data.parsed_transform:
         rows = _transformed(config, transform, setting, rows, chat)
     limit = config.eval.prompts if setting == "data.eval" else None
-    prompts = PromptReader(setting, chat, config.data, config.rewards).read(rows, limit)
+    prompts = PromptReader(setting, chat, config.data, config.rewards, bool(config.env.factory)).read(rows, limit)
     check_columns(config, functions, prompts.columns, setting)
     if not config.data.drop_duplicates:
         return prompts

@@ -32,7 +32,7 @@ async def measure(inputs: Inputs, plan: Plan, checkpoints: str | None, version: 
                 async with open_pipeline(plan, roles, work, launcher, RetryBudget(runtime, stop), stop) as pipeline:
                     await pipeline.start(plan)
                     collected = await pipeline.dispatcher.evaluate(len(inputs.held_out or ()))
-                    await pipeline.scoring.close_scorers()
+                    await pipeline.end_users_code()
     except Lost as lost:
         raise PacelineError(f"{lost} Run the command again.") from None
     watch.check_batch(collected.groups)

@@ -4,13 +4,18 @@ A run needs every part. `manifests` runs on a machine that may not reach them al
 such a part, and the other checks go on without it.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
+from rollout.environments.dialect import Dialect
+
 from cluster.hosts.connect import for_actors
 from paceline.driver.data import open_rows, read_prompts, show_first_prompt, sources
+from paceline.driver.environment_checks import CheckedEnvironments, check_environments, try_environment
+from paceline.driver.planning import workload_for
 from paceline.driver.script_objects import ScriptObjects
 from paceline.settings.config import Config
 from policy.base.environment import keep_off_accelerators, temporary_environment
@@ -18,16 +23,19 @@ from policy.base.errors import PacelineError
 from policy.base.output import redacting
 from policy.families.architecture import Architecture
 from policy.files.source import ModelSource, find_model, with_weights
-from policy.files.tokenizer import check_tokenizer, prepare_tokenizer
+from policy.files.tokenizer import check_tokenizer, prepare_tokenizer, stop_tokens
 from rollout.data.chat import Chat
 from rollout.data.formats import Row
 from rollout.data.prompts import Prompts
 from rollout.data.sources import numbered
+from rollout.environments.setup import EnvironmentSetup
 from rollout.rewards.functions import load_reward
 from rollout.user_code import UserCode
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger("paceline")
 
 
 class TryLoad(Protocol):
@@ -46,6 +54,11 @@ class CheckedInputs:
     """The model's tokenizer, or a stand-in if the model was skipped."""
     prompts: dict[str, Prompts]
     """The prompts of `data.train` and `data.eval`, by setting."""
+    environments: EnvironmentSetup | None = None
+    """What the environment role needs, if the run has one."""
+    stop_tokens: tuple[int, ...] = ()
+    longest_prompt: int = 0
+    """The most tokens that a prompt has, or may have once an environment's `reset` has added to it."""
 
 
 def _always_load[T](what: str, paths: Sequence[str], load: Callable[[], T]) -> T:
@@ -61,15 +74,58 @@ def check_inputs(
     try_load: TryLoad = _always_load,
 ) -> CheckedInputs:
     """Loads and checks each part, the quickest first. `revision` is the model's commit on the hub, if it is fixed."""
+    config.check_complete()
     functions = _import_rewards(config, objects, try_load)
     rows = _open_sources(config, objects, training, try_load)
+    environments = _load_environments(config, objects, functions, try_load)
     model = _find_model(config, revision, try_load)
     model, tokenizer = _with_tokenizer(config, model) if model else (None, _stand_in_tokenizer())
-    prompts = read_prompts(config, rows, Chat(tokenizer, config.data), functions)
-    if model and prompts:
-        show_first_prompt(prompts)
-        _check_context(config, model.architecture, max(table.longest for table in prompts.values()))
-    return CheckedInputs(functions, model, tokenizer, prompts)
+    chat = Chat(tokenizer, config.data, environments.offered if environments and config.env.has_turns else None)
+    stops = stop_tokens(model, tokenizer) if model else ()
+    dialect = _dialect(config, chat, stops) if model and chat.offered else None
+    prompts = read_prompts(config, rows, chat, functions)
+    if not (model and prompts):
+        return CheckedInputs(functions, model, tokenizer, prompts)
+
+    show_first_prompt(prompts)
+    longest = _longest_prompt(config, model.architecture, max(table.longest for table in prompts.values()))
+    if dialect:
+        stops = tuple(sorted({*stops, *dialect.extra_stop_tokens}))
+    setup = None
+    if environments:
+        setup = EnvironmentSetup(
+            env=config.env,
+            rewards=config.rewards,
+            compat=config.compat,
+            code=environments.code,
+            kinds=environments.kinds,
+            dialect=dialect,
+            tokenizer=tokenizer.backend_tokenizer.to_str(),
+            longest_prompt=longest,
+            steps=config.steps,
+            group_size=config.rl.group_size,
+            eval_samples=config.eval.samples,
+            open_episodes=max(workload_for(config, model.architecture, longest).open_episodes, config.eval.samples),
+        )
+        try_environment(setup, next(iter(prompts.values()))[0])
+    return CheckedInputs(functions, model, tokenizer, prompts, setup, stops, longest)
+
+
+def _load_environments(
+    config: Config, objects: ScriptObjects, functions: Sequence[UserCode], try_load: TryLoad
+) -> CheckedEnvironments | None:
+    if not config.has_environments:
+        return None
+    paths = [code.place for code in (*config.env.parsed_tools, config.env.parsed_factory) if code]
+    return try_load("The tools or the environment", paths, partial(check_environments, config, objects, functions))
+
+
+def _dialect(config: Config, chat: Chat, stops: tuple[int, ...]) -> Dialect:
+    tools = [schema for offered in (chat.offered or {}).values() for schema in offered]
+    dialect = Dialect(chat, config.env.call_format, stops, tools)
+    if tools and not dialect.shows_tools:
+        log.info("The chat template does not list the tools, so the model knows only what the prompts say of them.")
+    return dialect
 
 
 def _import_rewards(config: Config, objects: ScriptObjects, try_load: TryLoad) -> tuple[UserCode, ...]:
@@ -135,9 +191,13 @@ def _stand_in_tokenizer() -> "PreTrainedTokenizerBase":
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
 
 
-def _check_context(config: Config, arch: Architecture, longest_prompt: int) -> None:
+def _longest_prompt(config: Config, arch: Architecture, longest_prompt: int) -> int:
+    """Returns the length of prompt that engines and learner must have room for, given the longest among the rows."""
     if longest_prompt + config.rollout.max_new_tokens > arch.context:
         raise PacelineError(
             f"The longest prompt ({longest_prompt} tokens) and rollout.max_new_tokens={config.rollout.max_new_tokens} "
             f"exceed the model's context of {arch.context}. Lower rollout.max_new_tokens or data.max_prompt_tokens."
         )
+    if config.env.factory:
+        return min(config.data.max_prompt_tokens, arch.context - config.rollout.max_new_tokens)
+    return longest_prompt

@@ -2,22 +2,24 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from actors.ledger import Ticket
 from cluster.hosts.connect import for_actors
 from learner.config import RLConfig
-from paceline.driver.input_checks import check_inputs
+from paceline.driver.input_checks import CheckedInputs, check_inputs
 from paceline.driver.script_objects import ScriptObjects
 from paceline.metrics.wandb import check_wandb
 from paceline.runs.folder import Origin
-from paceline.runs.identity import model_digest, prompts_digest, rewards_digest
+from paceline.runs.identity import code_digest, environment_digests, model_digest, prompts_digest
 from paceline.settings.config import Config
 from policy.base.random_streams import Stream
 from policy.files.source import ModelSource
-from policy.files.tokenizer import stop_tokens
 from policy.parameters import elements
 from rollout.data.prompts import Prompts
+from rollout.environments.kinds import EnvironmentCode
+from rollout.environments.rewards import names_given_here
+from rollout.environments.setup import EnvironmentSetup
 from rollout.rewards.functions import is_async
 from rollout.setup import Order, Sampling, ScorerSetup
 from rollout.user_code import Kind, UserCode
@@ -37,10 +39,8 @@ class Inputs:
     train: Prompts
     held_out: Prompts | None
     origin: Origin
-
-    @property
-    def longest_prompt(self) -> int:
-        return max(self.train.longest, self.held_out.longest if self.held_out else 0)
+    longest_prompt: int
+    environment_setup: EnvironmentSetup | None = None
 
     @property
     def longest_episode(self) -> int:
@@ -72,8 +72,11 @@ class Inputs:
         return Order(number, self.held_out[number], config.eval.samples, sampling, seed)
 
 
-def scorer_setup(config: Config, tokenizer: str | None, functions: Sequence[UserCode]) -> ScorerSetup:
+def scorer_setup(
+    config: Config, tokenizer: str | None, functions: Sequence[UserCode], environments: EnvironmentSetup | None = None
+) -> ScorerSetup:
     """Returns what a scorer is told at its start. This imports the functions, unless this process has done so."""
+    elsewhere = names_given_here(environments) if environments else []
     return ScorerSetup(
         rewards=config.rewards,
         tokenizer=tokenizer,
@@ -81,7 +84,8 @@ def scorer_setup(config: Config, tokenizer: str | None, functions: Sequence[User
         max_new_tokens=config.rollout.max_new_tokens,
         compat=config.compat,
         functions=tuple(functions),
-        has_async=any(map(is_async, functions)),
+        has_async=any(is_async(code) for code in functions if code.name not in elsewhere),
+        given_by_environment=tuple(elsewhere),
     )
 
 
@@ -103,11 +107,13 @@ def load_inputs(
         config=config,
         model=model.with_paths(for_actors),
         tokenizer=tokenizer,
-        stop_tokens=stop_tokens(model, checked.tokenizer),
-        scorer_setup=scorer_setup(config, tokenizer, functions),
+        stop_tokens=checked.stop_tokens,
+        scorer_setup=scorer_setup(config, tokenizer, functions, checked.environments),
         train=train,
         held_out=checked.prompts.get("data.eval"),
-        origin=_origin(config, model, train, checked.functions),
+        origin=_origin(config, model, train, checked),
+        longest_prompt=checked.longest_prompt,
+        environment_setup=checked.environments and _for_environment_actors(checked.environments, config.steps),
     )
 
 
@@ -115,12 +121,23 @@ def _with_path_for_actors(code: UserCode) -> UserCode:
     return code.moved_to(for_actors(code.place)) if code.kind is Kind.FILE else code
 
 
-def _origin(config: Config, model: ModelSource, train: Prompts, functions: Sequence[UserCode]) -> Origin:
+def _for_environment_actors(setup: EnvironmentSetup, steps: int) -> EnvironmentSetup:
+    code = EnvironmentCode(
+        tools=tuple(map(_with_path_for_actors, setup.code.tools)),
+        factory=setup.code.factory and _with_path_for_actors(setup.code.factory),
+        rewards=tuple(map(_with_path_for_actors, setup.code.rewards)),
+    )
+    return replace(setup, code=code, steps=steps)
+
+
+def _origin(config: Config, model: ModelSource, train: Prompts, checked: CheckedInputs) -> Origin:
     contents = {
         "model.name": model_digest(model),
         "data.train": prompts_digest(train.digest, model),
-        "rewards.functions": rewards_digest(functions),
+        "rewards.functions": code_digest(checked.functions),
     }
+    if checked.environments:
+        contents |= environment_digests(checked.environments.code)
     return Origin(contents, model.commits, elements(model.architecture, lora=config.model.lora))
 
 

@@ -131,7 +131,7 @@ class Driver:
         """Calls the rewards once on the cluster, so that a broken one shows before any accelerator is paid for."""
         if self._plan.current.chip.platform == "cpu":
             return
-        trial = trial_group(self._inputs.train[0], self._inputs.tokenizer)
+        trial = trial_group(self._inputs.train[0], self._inputs.tokenizer, self._config.env.has_turns)
         hang_s = self._config.cluster.hang_s
         judge_trial(await score_once(self._runtime, self._inputs.scorer_setup, trial, hang_s), real_row=True)
 

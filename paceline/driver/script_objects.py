@@ -1,11 +1,12 @@
-"""Reward functions and data sets that a script passes to `train` as objects. The settings call them `python:NAME`."""
+"""Rewards, tools, environments and data sets that a script passes to `train`. The settings call them `python:NAME`."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_type_hints
 
-from paceline.runs.function_identity import describe_function
+from paceline.runs.function_identity import describe_for_model, describe_function, written_methods
 from paceline.settings.config import Config
 from paceline.settings.keys import config_from, flatten
 from policy.base.errors import PacelineError
@@ -13,20 +14,22 @@ from rollout.config import parse_reward
 from rollout.user_code import OBJECT_PREFIX, Kind, UserCode
 
 type Reward = str | Callable[..., Any]
+type Tool = str | Callable[..., Any]
+type Factory = str | Callable[[], Any] | Mapping[str, Callable[[], Any]]
 type Rows = Iterable[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class ScriptObjects:
     functions: tuple[UserCode, ...] = ()
-    """The script's own reward functions, each with its pickle."""
+    """The script's own rewards, tools and factory, each with its pickle."""
     rows: dict[str, Rows] = field(default_factory=dict)
     """The script's data sets, by the setting that each replaces."""
 
     def fill_in(self, code: UserCode) -> UserCode:
         """Returns the script's record for a `python:NAME` of the settings, and any other record as it is."""
         for function in self.functions:
-            if str(function) == str(code):
+            if function.setting == code.setting and str(function) == str(code):
                 return function
         return code
 
@@ -37,6 +40,8 @@ def take_objects(
     weights: Sequence[float] | None,
     correctness: Reward | None,
     rows: Mapping[str, Rows | None],
+    tools: Tool | Sequence[Tool] | None = None,
+    factory: Factory | None = None,
 ) -> tuple[Config, ScriptObjects]:
     """Returns the settings with `train`'s keyword arguments applied, and the objects that those settings now name."""
     data_sets = {setting: data_set for setting, data_set in rows.items() if data_set is not None}
@@ -57,6 +62,17 @@ def take_objects(
         for code, reward in zip(records, listed, strict=True)
         if callable(reward)
     )
+    if tools is not None:
+        listed_tools = [tools] if isinstance(tools, str) or callable(tools) else list(tools)
+        tool_records = [_for_environments("env.tools", tool) for tool in listed_tools]
+        changes["env.tools"] = [str(code) for code in tool_records]
+        functions += tuple(code for code in tool_records if code.content)
+    if factory is not None:
+        factory_record = _for_environments("env.factory", factory)
+        changes["env.factory"] = str(factory_record)
+        functions += (factory_record,) if factory_record.content else ()
+        if rewards is None and "functions" not in config.rewards.model_fields_set:
+            changes["rewards.functions"] = []
     if changes:
         config = config_from(flatten(config.model_dump()) | changes)
     return config, ScriptObjects(functions, data_sets)
@@ -80,10 +96,36 @@ def _data_settings(data_sets: Mapping[str, Rows]) -> dict[str, Any]:
 def _record_for(reward: Reward) -> UserCode:
     if isinstance(reward, str):
         return parse_reward(reward)
+    return parse_reward(_entry_for(reward))
+
+
+def _entry_for(code: Any) -> str:
     # A partial is named after its function, and a callable object after its class.
-    function = getattr(reward, "func", reward)
+    function = getattr(code, "func", code)
     name = getattr(function, "__name__", type(function).__name__)
-    return parse_reward(OBJECT_PREFIX + re.sub(r"\W", "", name))
+    return OBJECT_PREFIX + re.sub(r"\W", "", name)
+
+
+def _for_environments(setting: str, code: Tool | Factory) -> UserCode:
+    """Returns the record of a tool or a factory."""
+    if isinstance(code, str):
+        return UserCode.parse(setting, code)
+    if not (callable(code) or (setting == "env.factory" and isinstance(code, Mapping))):
+        raise PacelineError(f"{setting} cannot be a {type(code).__name__}. Pass a function or a class, uncalled.")
+    _resolve_type_hints(code)
+    content = _pickled(code, "A tool or an environment cannot be sent to the environment actors")
+    return replace(UserCode.parse(setting, _entry_for(code)), content=content, description=describe_for_model(code))
+
+
+def _resolve_type_hints(code: Any) -> None:
+    """Replaces hints that are written as text by their types. A pickle lacks the script's names that they spell."""
+    if isinstance(code, Mapping | type):
+        for part in (code if isinstance(code, Mapping) else written_methods(code)).values():
+            _resolve_type_hints(part)
+    else:
+        # A hint that cannot be resolved is reported when the tool is described.
+        with suppress(NameError, TypeError, AttributeError):
+            code.__annotations__ = get_type_hints(code, include_extras=True)
 
 
 def _with_distinct_names(records: list[UserCode]) -> list[UserCode]:
@@ -97,13 +139,13 @@ def _with_distinct_names(records: list[UserCode]) -> list[UserCode]:
     return distinct
 
 
-def _pickled(function: Callable[..., Any]) -> bytes:
+def _pickled(function: Any, problem: str = "A reward function cannot be sent to the scorers") -> bytes:
     import cloudpickle
 
     try:
         return cloudpickle.dumps(function)
     except Exception as error:
         raise PacelineError(
-            f"A reward function cannot be sent to the scorers: {error}. Let it make its clients and locks at its "
-            "first call, or put it in a file and pass 'file.py:function'."
+            f"{problem}: {error}. Let it make its clients and locks at its first call, or put it in a file and pass "
+            "'file.py:function'."
         ) from error

@@ -30,14 +30,14 @@ def training_setups(inputs: Inputs, plan: Plan, checkpoints: str, start: int, at
         remat=plan.sizes.remat,
         seed=config.seed,
     )
-    return Setups(learner, _sampler_setup(inputs, plan, attempt), inputs.scorer_setup)
+    return Setups(learner, _sampler_setup(inputs, plan, attempt), inputs.scorer_setup, inputs.environment_setup)
 
 
 def evaluation_setups(inputs: Inputs, plan: Plan, checkpoints: str | None, version: int) -> Setups:
     """The learner only loads the weights of that version, and passes them on to the samplers."""
     learner = _weights_only_setup(inputs, plan, checkpoints, version)
     sampler = replace(_sampler_setup(inputs, plan, attempt=0), group_size=inputs.config.eval.samples)
-    return Setups(learner, sampler, inputs.scorer_setup)
+    return Setups(learner, sampler, inputs.scorer_setup, inputs.environment_setup)
 
 
 def _weights_only_setup(inputs: Inputs, plan: Plan, checkpoints: str | None, version: int) -> LearnerSetup:
@@ -66,4 +66,5 @@ def _sampler_setup(inputs: Inputs, plan: Plan, attempt: int) -> SamplerSetup:
         seed=int(np.random.default_rng([config.seed, Stream.ENGINE, attempt]).integers(ENGINE_SEEDS)),
         stop_strings=tuple(config.rollout.stop_strings),
         tokenizer=inputs.tokenizer if config.rollout.stop_strings else "",
+        has_turns=config.env.has_turns,
     )

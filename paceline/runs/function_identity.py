@@ -37,6 +37,27 @@ def describe_function(function: Any) -> str:
     return ascii(_parts(function))
 
 
+def describe_for_model(code: Any) -> str:
+    """Describes a tool, an environment's class or factory, or a dict of factories.
+
+    The model reads a tool's docstring, so here that counts too.
+    """
+    if isinstance(code, Mapping):
+        return ascii([(name, describe_for_model(factory)) for name, factory in code.items()])
+    if isinstance(code, partial):
+        return ascii([describe_for_model(code.func), *_numbers(code.args), *_named_numbers(code.keywords)])
+    if isinstance(code, type):
+        methods = [(name, describe_for_model(method)) for name, method in written_methods(code).items()]
+        return ascii([*methods, *_named_numbers(vars(code))])
+    return ascii([inspect.getdoc(code) if inspect.isroutine(code) else None, *_parts(code)])
+
+
+def written_methods(owner: type) -> dict[str, FunctionType]:
+    """Returns a class's methods, without those that were generated, as a dataclass's `__init__` is."""
+    methods = inspect.getmembers(owner, inspect.isfunction)
+    return {name: method for name, method in methods if inspect.unwrap(method).__code__.co_filename != "<string>"}
+
+
 def _parts(function: Any) -> list[object]:
     if not (inspect.ismethod(function) or isinstance(function, partial)):
         function = inspect.unwrap(function)
@@ -64,7 +85,7 @@ def _describe_source(function: FunctionType) -> object:
     definition = _find_definition(function)
     if definition is None:
         log.warning(
-            f"Python has no source for the reward {function.__name__}, so a resume will not notice an edit to it. "
+            f"Python has no source for {function.__name__}, so a resume will not notice an edit to it. "
             "Define it in a file or a notebook."
         )
         return function.__name__

@@ -27,13 +27,20 @@ from policy.files.adapter import adapter_digest
 from policy.files.maxtext import find_checkpoint
 from policy.files.source import SMALL_FILES, TOKENIZER_FILES, ModelSource
 from rollout.config import parse_reward
+from rollout.environments.kinds import EnvironmentCode
 from rollout.user_code import Kind, UserCode
 
 log = logging.getLogger("paceline")
 
-BY_CONTENT = "model.name", "data.train", "rewards.functions"
+BY_CONTENT = "model.name", "data.train", "rewards.functions", "env.tools", "env.factory"
 """These settings are compared by a digest. Their paths may change: Ray gives each upload of a folder a new one."""
-CHANGED_CONTENT = {"model.name": "another model", "data.train": "other rows", "rewards.functions": "other code"}
+CHANGED_CONTENT = {
+    "model.name": "another model",
+    "data.train": "other rows",
+    "rewards.functions": "other code",
+    "env.tools": "other code",
+    "env.factory": "other code",
+}
 FREE = ("data.eval", "data.eval_split", "data.transform", "rl.max_lag", "rl.max_policy_gap")
 """These settings may change in a resume, although the others of their sections may not."""
 BY_VALUE = (
@@ -45,6 +52,8 @@ BY_VALUE = (
     "rewards.marked_only",
     "rewards.format_pattern",
     "rewards.length_buffer",
+    "env.max_turns",
+    "env.call_format",
     "rollout.max_new_tokens",
     "rollout.temperature",
     "rollout.stop_strings",
@@ -80,7 +89,10 @@ def changed_settings(saved: Mapping[str, Any], config: Config) -> dict[str, str]
 
 def changed_contents(saved: Mapping[str, str], contents: Mapping[str, str]) -> dict[str, str]:
     """Describes each digest that differs from the saved one, by its setting's key."""
-    return {key: f"{CHANGED_CONTENT[key]} in {key}" for key in BY_CONTENT if contents[key] != saved[key]}
+    # A run without tools or a factory has no digest for them.
+    before = {key: saved.get(key) if key.startswith("env.") else saved[key] for key in BY_CONTENT}
+    changed = [key for key in BY_CONTENT if contents.get(key) != before[key]]
+    return {key: f"{CHANGED_CONTENT[key]} in {key}" for key in changed}
 
 
 def rewards_match_by_name_only(record: Mapping[str, Any], config: Config) -> bool:
@@ -206,7 +218,13 @@ def _parts_of_weights(model: ModelSource) -> Iterator[bytes]:
                 yield weights.read(SAMPLE_BYTES)
 
 
-def rewards_digest(functions: Sequence[UserCode]) -> str:
+def environment_digests(code: EnvironmentCode) -> dict[str, str]:
+    """Returns the digests of `env.tools` and `env.factory`, for those that are set."""
+    by_setting = {"env.tools": code.tools, "env.factory": (code.factory,) if code.factory else ()}
+    return {setting: code_digest(functions) for setting, functions in by_setting.items() if functions}
+
+
+def code_digest(functions: Sequence[UserCode]) -> str:
     """Returns a digest of each function's name, with its file's text or the description of a script's own function."""
     digest = hashlib.sha256()
     for code in functions:

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from cluster.config import ClusterConfig
 from learner.config import CheckpointConfig, LearnerConfig, OptimizerConfig, RLConfig
 from policy.base.config import MAX_COUNT, MAX_ENTRIES, Count, ModelConfig, Section, as_list, unless_auto
+from policy.base.errors import PacelineError
 from rollout.config import UNIT_TESTS, CompatConfig, DataConfig, EnvConfig, EvalConfig, RewardsConfig, RolloutConfig
 
 MAX_SEED = 2**128 - 1
@@ -70,24 +71,15 @@ class Config(Section):
         return values
 
     @model_validator(mode="after")
-    def _has_a_reward(self) -> Self:
+    def _correctness_is_a_reward(self) -> Self:
         # Whether an environment gives a reward, and under which name, is known only once it has been loaded.
-        if self.env.factory:
-            return self
         names, correctness = self.rewards.names, self.rewards.correctness
-        if not names:
-            raise ValueError("rewards.functions is empty. Name a reward, or set env.factory to a class that gives one.")
-        if correctness not in (None, *names):
+        if names and not self.env.factory and correctness not in (None, *names):
             raise ValueError(f"rewards.correctness={correctness} names no function. Use {' or '.join(names)}.")
         return self
 
     @model_validator(mode="after")
-    def _environments_have_work(self) -> Self:
-        changed = [f"env.{name}" for name, value in self.env if value != EnvConfig.model_fields[name].default]
-        if self.cluster.environments != "auto":
-            changed.append("cluster.environments")
-        if changed and not self.has_environments:
-            raise ValueError(f"{changed[0]} does nothing in this run. Set env.tools or env.factory too.")
+    def _suits_environments(self) -> Self:
         if self.env.has_turns and self.data.raw_prompts:
             raise ValueError(
                 "Tools and environments need the chat template to write their replies, and data.raw_prompts is on. "
@@ -100,6 +92,23 @@ class Config(Section):
                 "Raise it, or lower rl.group_size and eval.samples."
             )
         return self
+
+    def check_complete(self) -> None:
+        """Refuses settings that need tools or a factory, and have none.
+
+        This is no validator, since a script makes its settings first, and then passes its tools to `train`.
+        """
+        env = self.env
+        if not (self.rewards.functions or env.factory):
+            raise PacelineError("rewards.functions is empty. Name a reward, or an env.factory that gives one.")
+        idle = [f"env.{name}" for name, value in env if value != EnvConfig.model_fields[name].default]
+        if self.cluster.environments != "auto":
+            idle.append("cluster.environments")
+        if self.has_environments:
+            # `unit_tests` runs in the environment role, but its episodes have one turn.
+            idle = [] if env.has_turns else [key for key in idle if key in ("env.max_turns", "env.call_format")]
+        if idle:
+            raise PacelineError(f"{idle[0]} does nothing in this run. Set env.tools or env.factory too.")
 
     @property
     def has_environments(self) -> bool:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Mapping
 from datetime import date
 from difflib import get_close_matches
 from functools import cached_property
@@ -12,7 +13,7 @@ from policy.base.episodes import Content, Tokens
 from policy.base.errors import PacelineError
 from rollout.config import DataConfig
 from rollout.data.formats import Row
-from rollout.data.tools import Tools, as_written, tools_of
+from rollout.data.tools import Tools, as_written, environment_of, tools_of
 from rollout.data.turn_marks import TurnMarks
 
 if TYPE_CHECKING:
@@ -39,7 +40,14 @@ def template_variables(config: DataConfig) -> dict[str, Any]:
 
 
 class Chat:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        config: DataConfig,
+        offered: Mapping[str | None, Tools] | None = None,
+    ) -> None:
+        """`offered` has the tools of each kind of environment, if the run has any. They replace the rows' own."""
+        self.offered = offered
         self.tokenizer = tokenizer
         self.config = config
         self._template_words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
@@ -72,13 +80,19 @@ class Chat:
 
     def tools(self, content: Content, row: Row) -> Tools | None:
         """Returns the row's tools, if the chat template will show them."""
+        if self.offered:
+            try:
+                return self.offered[environment_of(row.columns, self.offered)]
+            except ValueError as error:
+                raise PacelineError(f"{row}: {error}. Correct the row.") from None
         if self.template_uses("tools") and self.raw_text(content) is None:
             return tools_of(row)
         return None
 
     def beside_content(self, content: Content, row: Row) -> bytes:
         """Returns whatever decides a prompt's ids besides its content, for digests. Usually that is nothing."""
-        if tools := self.tools(content, row):
+        # The tools that the run itself offers are in the digest of their code.
+        if not self.offered and (tools := self.tools(content, row)):
             return json.dumps(tools, default=str).encode()
         is_raw_message = not isinstance(content, str) and self.raw_text(content) is not None
         return b" (raw)" if is_raw_message else b""

@@ -18,6 +18,7 @@ CONTROL_TOKEN = (
 NO_SCHEMAS = "The column tools holds no list of JSON schemas, so the model does not see it."
 TOOLS_UNUSED = "The chat template has no place for the column tools. To show it, set data.chat_template."
 CALLS_UNUSED = "The chat template has no place for a message's tool_calls. To show them, set data.chat_template."
+TOOLS_REPLACED = "The model sees the tools of env.tools and env.factory, and not the column tools."
 NOT_RAW = (
     "The prompt is a list of messages, which gets the chat template in spite of data.raw_prompts. To avoid that, "
     "give it as a string."
@@ -60,7 +61,9 @@ class ChatReport:
             log.log(level, f"{self._setting}: {rows} (first {self._examples[sentence]}): {sentence}")
 
     def _add_tools(self, row: Row) -> None:
-        if not self._chat.template_uses("tools"):
+        if self._chat.offered:
+            self._count(TOOLS_REPLACED, str(row))
+        elif not self._chat.template_uses("tools"):
             self._count(TOOLS_UNUSED, str(row))
         elif tools_of(row) is None:
             self._count(NO_SCHEMAS, str(row))

@@ -30,9 +30,14 @@ def plain(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def content_of(row: Row, config: DataConfig) -> Content:
-    """Returns the row's prompt as a string or as messages, after `data.template`."""
+def content_of(row: Row, config: DataConfig, may_be_empty: bool = False) -> Content:
+    """Returns the row's prompt as a string or as messages, after `data.template`.
+
+    `may_be_empty` says that an environment's `reset` may write the whole prompt.
+    """
     template = config.template
+    if may_be_empty and not (template or config.prompt_column or _has_a_prompt(row)):
+        return [{"role": "user", "content": ""}]
     if template and not any(plain(name) == "prompt" for name in PLACEHOLDER.findall(template)):
         # The template is made of other columns alone, so the row needs no prompt column.
         return _fill(template, row, "")
@@ -46,6 +51,11 @@ def content_of(row: Row, config: DataConfig) -> Content:
             f"{row}: the prompt is {content!r:.60}. Give it text, or a list of messages with role and content."
         )
     return _fill(template, row, content) if template else content
+
+
+def _has_a_prompt(row: Row) -> bool:
+    values = [value for name, value in row.columns.items() if plain(name) in PROMPT_COLUMNS]
+    return any(value.strip() if isinstance(value, str) else value is not None for value in values)
 
 
 def _conversation(messages: list[dict[str, Any]], row: Row, template: str | None) -> Content:

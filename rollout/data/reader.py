@@ -11,7 +11,7 @@ import numpy as np
 
 from policy.base.episodes import Content
 from policy.base.errors import PacelineError
-from rollout.config import DataConfig, RewardsConfig
+from rollout.config import UNIT_TESTS, DataConfig, RewardsConfig
 from rollout.data.chat import Chat
 from rollout.data.chat_report import ChatReport
 from rollout.data.columns import LONGEST_TEXT, content_of, gold_of, how_to_give_gold, plain, reward_columns
@@ -19,6 +19,7 @@ from rollout.data.formats import Row, size_of
 from rollout.data.prompts import INDEX, Prompts, Spool
 from rollout.data.tools import tools_column
 from rollout.rewards.math_reward import is_readable
+from rollout.rewards.unit_tests import check_row
 
 log = logging.getLogger("paceline")
 
@@ -59,13 +60,16 @@ class _Tally:
 class PromptReader:
     """Turns the rows of one setting into `Prompts`."""
 
-    def __init__(self, setting: str, chat: Chat, config: DataConfig, rewards: RewardsConfig) -> None:
-        """`setting` is `data.train` or `data.eval`, for messages."""
+    def __init__(
+        self, setting: str, chat: Chat, config: DataConfig, rewards: RewardsConfig, has_factory: bool = False
+    ) -> None:
+        """`setting` is `data.train` or `data.eval`, for messages. With a factory, each row also goes to `reset`."""
+        self._has_factory = has_factory
         self._setting = setting
         self._chat = chat
         self._config = config
         self._rewards = rewards
-        self._keeps_columns = rewards.has_own
+        self._keeps_columns = rewards.has_own or has_factory or UNIT_TESTS in rewards.functions
         self._spool = Spool()
         self._digest = hashlib.sha256()
         self._columns: dict[str, None] = {}
@@ -97,7 +101,7 @@ class PromptReader:
 
     def _read_batch(self, rows: Sequence[Row]) -> list[IndexEntry]:
         """Renders and tokenises each row just as its draw will, so that no row can fail later."""
-        contents = [content_of(row, self._config) for row in rows]
+        contents = [content_of(row, self._config, self._has_factory) for row in rows]
         lengths = self._lengths(rows, contents)
         entries = []
         for row, content, tokens in zip(rows, contents, lengths, strict=True):
@@ -116,6 +120,11 @@ class PromptReader:
             self._no_gold.add(row)
             return None
         _in_utf8(gold or "", row)
+        if UNIT_TESTS in self._rewards.functions:
+            try:
+                check_row(reward_columns(row, self._config))
+            except ValueError as error:
+                raise PacelineError(f"{row}: {error}") from None
         try:
             return self._keep(row, content, _as_bytes(content, row), gold, tokens)
         except (TypeError, ValueError, AttributeError, pickle.PicklingError) as error:
@@ -134,6 +143,9 @@ class PromptReader:
         text += self._chat.beside_content(content, row)
         filled = {plain(name): value for name, value in columns.items() if value is not None}
         self._digest.update(text + json.dumps([gold, filled], default=str, sort_keys=True).encode())
+        if self._has_factory:
+            # `reset` may make the task from any column, so rows with one prompt need not be the same task.
+            text += json.dumps(filled, default=str, sort_keys=True).encode()
         key = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
         start, size = self._spool.write(content, gold, row._replace(columns=columns | tools_column(row)))
         self._kept += 1

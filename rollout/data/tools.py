@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from policy.base.errors import PacelineError
@@ -10,7 +11,21 @@ from rollout.data.formats import Row
 BEGINS_TOOLS = re.compile(r"\s*\[\s*\{")
 DEEPEST_SCHEMA = 50
 
+ENVIRONMENT_COLUMN = "environment"
+"""With a dict of factories, this column names each row's, as in TRL."""
+
 type Tools = list[dict[str, Any]]
+
+
+def environment_of(columns: Mapping[str, Any], names: Collection[str | None]) -> str | None:
+    """Returns which of the run's kinds of environment a row is for. It raises `ValueError` if the row names none."""
+    if None in names:
+        return None
+    name = next((value for column, value in columns.items() if column.strip().lower() == ENVIRONMENT_COLUMN), None)
+    if not isinstance(name, str) or name not in names:
+        choices = " or ".join(map(str, names))
+        raise ValueError(f"its column {ENVIRONMENT_COLUMN} is {name!r:.60}, and env.factory has only {choices}")
+    return name
 
 
 def tools_column(row: Row) -> dict[str, Any]:

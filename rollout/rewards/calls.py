@@ -17,7 +17,7 @@ from policy.base.episodes import Failure
 from policy.base.errors import PacelineError
 from policy.base.redaction import Secrets, excerpt, known_secrets, printable, redact
 from rollout.config import CompatConfig
-from rollout.rewards.functions import by_keyword, load_reward
+from rollout.rewards.functions import Reward, by_keyword, load_reward
 from rollout.user_code import Kind, UserCode
 
 type Arguments = dict[str, Any]
@@ -53,6 +53,13 @@ def call_reward(
     function = load_reward(code)
     if compat and code.kind is not Kind.BUILT_IN:
         function = compat.wrap("reward", function)
+    return call_function(code, function, calls, at_once, timeout_s)
+
+
+def call_function(
+    code: UserCode, function: Reward, calls: list[Arguments], at_once: int, timeout_s: float
+) -> list[Scores | Failure]:
+    """Does what `call_reward` does, for a function that is at hand. Messages call it by `code`."""
     call = by_keyword(function)
 
     all_scores = [Scores() for _ in calls]
@@ -63,9 +70,9 @@ def call_reward(
             returned.append(call(arguments | _loggers(scores, len(arguments["completions"]))))
         except BaseException as error:
             # Ctrl-C does not reach the reward process, so even a `KeyboardInterrupt` is the function's own.
-            returned.append(_failure(code, error))
+            returned.append(failure_of(code, error))
     if any(map(inspect.isawaitable, returned)):
-        returned = _event_loop().run(_await_all(code, returned, at_once, timeout_s))
+        returned = event_loop().run(_await_all(code, returned, at_once, timeout_s))
 
     results: list[Scores | Failure] = []
     for arguments, scores, value in zip(calls, all_scores, returned, strict=True):
@@ -94,7 +101,7 @@ async def _await_all(code: UserCode, returned: list[Any], at_once: int, timeout_
                 async with asyncio.timeout(timeout_s) as clock:
                     return await value if inspect.isawaitable(value) else value
             except BaseException as error:
-                return timed_out(code.name, timeout_s) if clock.expired() else _failure(code, error)
+                return timed_out(code.name, timeout_s) if clock.expired() else failure_of(code, error)
 
     return await asyncio.gather(*map(finish, returned))
 
@@ -107,10 +114,10 @@ def _run_if_lazy(code: UserCode, returned: Any, size: int) -> Any:
         # One item too many shows that the length is wrong, even if the generator never ends.
         return list(islice(returned, size + 1))
     except BaseException as error:
-        return _failure(code, error)
+        return failure_of(code, error)
 
 
-def _failure(code: UserCode, error: BaseException) -> Failure:
+def failure_of(code: UserCode, error: BaseException) -> Failure:
     """Describes the error that is being handled."""
     if isinstance(error, MemoryError):
         _spare_memory.close()
@@ -180,7 +187,8 @@ def _number(value: Any) -> float:
 
 
 @cache
-def _event_loop() -> asyncio.Runner:
+def event_loop() -> asyncio.Runner:
+    """Returns the one loop that runs all of this process's `async` calls, so that clients may keep connections."""
     return asyncio.Runner()
 
 

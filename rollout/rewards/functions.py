@@ -57,6 +57,8 @@ def check_arguments(code: UserCode, columns: Collection[str], setting: str) -> N
     for parameter in parameters_of(code):
         is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if is_named and parameter.default is parameter.empty and parameter.name not in available:
+            if parameter.name == "environments":
+                raise PacelineError(f"{code.setting}: {code} takes `environments`, and the run has no env.factory.")
             raise PacelineError(
                 f"{code.setting}: {code} needs an argument '{parameter.name}', but {setting} has no such column. "
                 f"It may take {', '.join(available)}."

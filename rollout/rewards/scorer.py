@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from policy.base.config import unless_auto
 from policy.base.episodes import Episode, Failure, Group
 from policy.base.errors import PacelineError
+from rollout.rewards.arguments import own_arguments
 from rollout.rewards.calls import LARGEST_SCORE, Arguments, Scores
 from rollout.rewards.decoding import AnswerDecoder
 from rollout.rewards.process import RewardProcess
@@ -38,6 +37,11 @@ class _GroupResults:
     logged: list[tuple[str, float]] = field(default_factory=list)
     retries: int = 0
 
+    @property
+    def played_out(self) -> list[int]:
+        """The indices of the episodes that their environments saw to an end."""
+        return [index for index, episode in enumerate(self.group.episodes) if episode.finish != "fault"]
+
     def add(self, name: str, indices: list[int], scores: Scores) -> None:
         """Records what the named function gave the episodes at `indices`."""
         self.logged += scores.metrics
@@ -57,7 +61,10 @@ class Scorer:
     def __init__(self, setup: ScorerSetup) -> None:
         self._setup = setup
         self._config = setup.rewards
-        self._functions = setup.functions or setup.rewards.parsed_functions
+        functions = setup.functions or setup.rewards.parsed_functions
+        weights = setup.rewards.weights or [1.0] * len(functions)
+        self._weights = {code.name: weight for code, weight in zip(functions, weights, strict=True)}
+        self._functions = [code for code in functions if code.name not in setup.given_by_environment]
         self._decoder = AnswerDecoder(setup.tokenizer, setup.rewards.format_pattern) if setup.tokenizer else None
         self._process = RewardProcess(self._functions, setup.rewards.timeout_s, setup.compat)
 
@@ -80,24 +87,38 @@ class Scorer:
         self._process.close()
 
     def _empty_results(self, group: Group) -> _GroupResults:
-        if self._decoder:
-            texts = [self._decoder.text_of(episode.tokens) for episode in group.episodes]
-        else:
-            texts = [episode.text for episode in group.episodes]
-        names = [code.name for code in self._functions]
-        return _GroupResults(group, texts, [dict.fromkeys(names) for _ in texts], [{} for _ in texts])
+        """Returns results that hold only what the group has brought from its environment."""
+        episodes = group.episodes
+        return _GroupResults(
+            group,
+            texts=[self._text_of(episode) for episode in episodes],
+            rewards=[dict.fromkeys(self._weights) | episode.rewards for episode in episodes],
+            extra=[dict(episode.extra) for episode in episodes],
+            failed={index for index, episode in enumerate(episodes) if episode.failed},
+            failures=list(group.failures),
+            logged=list(group.logged),
+            retries=group.retries,
+        )
+
+    def _text_of(self, episode: Episode) -> str:
+        # Only a conversation's last turn is its answer, and what a tool wrote never is.
+        if episode.messages or not self._decoder:
+            return episode.text
+        return self._decoder.text_of(episode.tokens)
 
     def _run(self, code: UserCode, all_results: list[_GroupResults], step: int, at_once: int | None) -> None:
         """Runs one function on all groups, and retries the calls that fail."""
         config = self._config
         is_own = code.kind is not Kind.BUILT_IN
-        calls = [_Call(results, list(range(len(results.texts)))) for results in all_results]
+        calls = [_Call(results, results.played_out) for results in all_results if results.played_out]
         per_call = unless_auto(config.per_call, "episode" if config.max_concurrency else "group")
         if is_own and per_call == "episode":
             calls = _one_by_one(calls)
         keeps_groups_whole = is_own and config.per_call == "group"
         retries = config.retries if is_own else BUILT_IN_RETRIES
 
+        if not calls:
+            return
         for retries_made in range(retries + 1):
             arguments = [
                 self._own_arguments(call, step) if is_own else self._built_in_arguments(call) for call in calls
@@ -117,7 +138,7 @@ class Scorer:
                 return
             calls = to_retry if keeps_groups_whole else _one_by_one(to_retry)
             if is_own:
-                time.sleep(min(LONGEST_PAUSE_S, FIRST_PAUSE_S * PAUSE_GROWTH**retries_made))
+                time.sleep(pause_before_retry_s(retries_made))
 
     def _built_in_arguments(self, call: _Call) -> Arguments:
         """Returns all that a built-in reward may take. Each gets only the arguments that it names."""
@@ -131,7 +152,7 @@ class Scorer:
         return {
             "completions": [opening + call.results.texts[index] for index in call.indices],
             "completion_ids": [list(episode.tokens) for episode in episodes],
-            "cut_off": [episode.finish == "length" and not is_one_token_task for episode in episodes],
+            "cut_off": [episode.is_unfinished and not is_one_token_task for episode in episodes],
             "gold": [prompt.gold] * len(episodes),
             "marked_only": self._config.marked_only,
             "pattern": self._config.format_pattern,
@@ -140,18 +161,7 @@ class Scorer:
         }
 
     def _own_arguments(self, call: _Call, step: int) -> Arguments:
-        """Returns the arguments of a user's function, as TRL would pass them."""
-        group = call.results.group
-        completions: list[Any] = [call.results.texts[index] for index in call.indices]
-        if not isinstance(group.prompt.content, str):
-            completions = [[{"role": "assistant", "content": text}] for text in completions]
-        columns = group.prompt.columns | {"prompts": group.prompt.content}
-        # Each episode gets a copy, since a function may change its arguments, as by adding the answer to the messages.
-        arguments: Arguments = {name: [deepcopy(value) for _ in call.indices] for name, value in columns.items()}
-        arguments["completions"] = completions
-        arguments["completion_ids"] = [list(group.episodes[index].tokens) for index in call.indices]
-        arguments["trainer_state"] = SimpleNamespace(global_step=step, max_steps=self._setup.steps)
-        return arguments
+        return own_arguments(call.results.group, call.indices, call.results.texts, step, self._setup.steps)
 
     def _scored_group(self, results: _GroupResults) -> Group:
         return replace(
@@ -163,15 +173,16 @@ class Scorer:
         )
 
     def _scored_episode(self, results: _GroupResults, index: int) -> Episode:
-        weights = self._config.weights or [1.0] * len(self._functions)
         scores = results.rewards[index]
-        terms = [weight * score for weight, score in zip(weights, scores.values(), strict=True) if score is not None]
+        # An environment's own reward has the weight 1, as in TRL.
+        terms = [self._weights.get(name, 1) * score for name, score in scores.items() if score is not None]
         failed = index in results.failed
         # A failure never counts as a 0, nor does the sum of the other functions stand in for it.
         reward = sum(terms) if terms and not failed else None
         if any(abs(term) > LARGEST_SCORE for term in terms):
             raise PacelineError(
-                f"rewards.weights={weights} makes a reward too large to compute advantages from. Use smaller weights."
+                f"rewards.weights={self._config.weights} makes a reward too large to compute advantages from. "
+                "Use smaller weights."
             )
         return replace(
             results.group.episodes[index],
@@ -181,6 +192,10 @@ class Scorer:
             extra=results.extra[index],
             failed=failed,
         )
+
+
+def pause_before_retry_s(retries_made: int) -> float:
+    return min(LONGEST_PAUSE_S, FIRST_PAUSE_S * PAUSE_GROWTH**retries_made)
 
 
 def _one_by_one(calls: list[_Call]) -> list[_Call]:

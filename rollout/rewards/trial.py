@@ -13,10 +13,12 @@ NETWORK_ERRORS = {"ConnectionError", "TimeoutError", "gaierror", "URLError"}
 TYPO_ERRORS = {"NameError", "ImportError", "SyntaxError"}
 
 
-def trial_group(prompt: Prompt, tokenizer: str) -> Group:
+def trial_group(prompt: Prompt, tokenizer: str, has_turns: bool = False) -> Group:
     """Returns a group of two equal episodes, which give the gold answer if the prompt has one."""
-    ids = tuple(Tokenizer.from_str(tokenizer).encode(prompt.gold or "42", add_special_tokens=False).ids)
-    episode = Episode(ids, (0.0,) * len(ids), 0, "stop")
+    text = prompt.gold or "42"
+    ids = tuple(Tokenizer.from_str(tokenizer).encode(text, add_special_tokens=False).ids)
+    messages = ({"role": "assistant", "content": text},) if has_turns else ()
+    episode = Episode(ids, (0.0,) * len(ids), 0, "stop", text, messages=messages)
     return Group(0, prompt, (episode, episode))
 
 
@@ -28,7 +30,7 @@ def judge_trial(scored: Group, *, real_row: bool, missing_packages: bool = False
     """
     last_failures = {failure.function: failure for failure in scored.failures}
     for failure in last_failures.values():
-        if _is_excused(failure, real_row, missing_packages):
+        if is_excused(failure, real_row, missing_packages):
             log.warning(f"The reward {failure.function} is unchecked. A trial call failed: {failure.summary}")
         else:
             raise PacelineError(
@@ -37,7 +39,7 @@ def judge_trial(scored: Group, *, real_row: bool, missing_packages: bool = False
             )
 
 
-def _is_excused(failure: Failure, real_row: bool, missing_packages: bool) -> bool:
+def is_excused(failure: Failure, real_row: bool, missing_packages: bool) -> bool:
     """Returns whether the cause may be the network, this machine's packages or a made-up row."""
     raised = set(failure.raised)
     if failure.kind == "timeout" or raised & NETWORK_ERRORS:

@@ -9,7 +9,7 @@ import pytest
 from paceline import load_config
 from paceline.driver.inputs import load_inputs
 from paceline.driver.script_objects import take_objects
-from paceline.runs.identity import rewards_digest
+from paceline.runs.identity import code_digest
 from rollout.config import parse_reward
 from tests.runs import toy_task
 
@@ -48,7 +48,7 @@ def digest_of_script(tmp_path):
         script = {"partial": partial, "__name__": "__main__"}
         exec(compile(text, file, "exec"), script)
         _, objects = take_objects(load_config("model.name=m"), script["reward"], None, None, {})
-        return rewards_digest(objects.functions)
+        return code_digest(objects.functions)
 
     return digest
 
@@ -122,4 +122,4 @@ def test_a_script_that_was_saved_after_the_program_started_gets_a_warning(tmp_pa
 
 
 def test_an_installed_reward_counts_by_its_module():
-    assert rewards_digest([parse_reward("mine.v1:reward")]) != rewards_digest([parse_reward("mine.v2:reward")])
+    assert code_digest([parse_reward("mine.v1:reward")]) != code_digest([parse_reward("mine.v2:reward")])

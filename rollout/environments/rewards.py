@@ -1,0 +1,115 @@
+"""The rewards that are given where an episode was played: those that need its environment, and `unit_tests`."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import CodeType
+from typing import Any
+
+from policy.base.episodes import Episode, Failure, Group
+from rollout.config import UNIT_TESTS
+from rollout.environments.episode import Play, fault
+from rollout.environments.processes import EpisodeProcess, NoReply, StillComputing
+from rollout.environments.setup import EnvironmentSetup
+from rollout.rewards.arguments import own_arguments
+from rollout.rewards.calls import Scores, timed_out
+from rollout.rewards.functions import load_reward, parameters_of
+from rollout.rewards.scorer import pause_before_retry_s
+from rollout.rewards.unit_tests import passes_tests
+from rollout.sandbox.pool import Sandbox
+from rollout.user_code import Kind, UserCode
+
+ENVIRONMENTS = "environments"
+"""The argument under which a reward function gets the live environments."""
+
+
+@dataclass
+class Given:
+    """What the rewards of one episode have returned and logged."""
+
+    rewards: dict[str, float | None]
+    extra: dict[str, Any] = field(default_factory=dict)
+    logged: list[tuple[str, float]] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    retries: int = 0
+
+
+def takes_environments(code: UserCode) -> bool:
+    """Returns whether a reward function has the argument `environments`, or looks it up in its `**kwargs`."""
+    if code.kind is Kind.BUILT_IN:
+        return False
+    if any(parameter.name == ENVIRONMENTS for parameter in parameters_of(code)):
+        return True
+    function: Any = inspect.unwrap(load_reward(code))
+    function = getattr(function, "func", function)
+    body = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return body is not None and ENVIRONMENTS in _constants(body)
+
+
+def names_given_here(setup: EnvironmentSetup) -> list[str]:
+    """Returns the names of the rewards that the environment role gives, and that scorers therefore do not."""
+    names = [code.name for code in setup.code.rewards]
+    if UNIT_TESTS in setup.rewards.functions:
+        names.append(UNIT_TESTS)
+    return names + list(dict.fromkeys(kind.reward_name for kind in setup.kinds.values() if kind.reward_name))
+
+
+async def give_rewards(
+    setup: EnvironmentSetup, play: Play, episode: Episode, process: EpisodeProcess | None, sandbox: Sandbox, step: int
+) -> Given:
+    """`step` is the number of finished steps, which functions see as `trainer_state.global_step`."""
+    given = Given(dict.fromkeys(names_given_here(setup)))
+    prompt, timeout_s = play.transcript.prompt, setup.rewards.timeout_s
+    if UNIT_TESTS in given.rewards:
+        given.rewards[UNIT_TESTS] = await passes_tests(sandbox, episode.text, prompt.columns, setup.env.timeout_s)
+    if not process:
+        return given
+
+    calls: dict[str, Callable[[], Awaitable[Any]]] = {}
+    for code in setup.code.rewards:
+        arguments = own_arguments(Group(0, prompt, (episode,)), [0], [episode.text], step, setup.steps)
+        request = "reward", code.name, arguments, timeout_s, setup.compat
+        calls[code.name] = partial(process.ask, *request, timeout_s=timeout_s)
+    if name := play.kind.reward_name:
+        if play.kind.takes_text:
+            given.rewards[name] = sum(play.step_rewards)
+        if play.kind.has_get_reward:
+            calls[name] = partial(process.ask, "own_reward", name, timeout_s=timeout_s)
+    if calls and not process.is_alive:
+        raise fault("a call", "it could not be interrupted at env.timeout_s, so its environment was lost unscored.")
+    for name, call in calls.items():
+        await _give(given, name, call, setup)
+        if given.failures:
+            break
+    return given
+
+
+async def _give(given: Given, name: str, call: Callable[[], Awaitable[Any]], setup: EnvironmentSetup) -> None:
+    """Calls one reward, and calls it again after an error, as a scorer does. A timeout ends the environment."""
+    for retries_made in range(setup.rewards.retries + 1):
+        try:
+            result: Scores | Failure = await call()
+        except (StillComputing, NoReply) as error:
+            is_timeout = isinstance(error, StillComputing) or error.is_timeout
+            result = timed_out(name, setup.rewards.timeout_s) if is_timeout else Failure(name, "error", f"{error}.")
+            break
+        if isinstance(result, Scores):
+            given.rewards[name] = result.values[0]
+            given.extra |= {column: values[0] for column, values in result.extra.items()}
+            given.logged += result.metrics
+            return
+        if retries_made < setup.rewards.retries:
+            given.retries += 1
+            await asyncio.sleep(pause_before_retry_s(retries_made))
+    assert isinstance(result, Failure)
+    given.failures.append(replace(result, function=name))
+
+
+def _constants(code: CodeType) -> Iterator[object]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _constants(constant)
+        else:
+            yield constant
