@@ -94,8 +94,9 @@ class Chat:
                 f"or give the prompts {strings}."
             )
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        messages = [as_written(message, row) if "tool_calls" in message else message for message in messages]
         try:
-            text = self._render_messages(self._with_system_prompt(messages), row, self.tools(content, row))
+            text = self._render_messages(self._with_system_prompt(messages), self.tools(content, row))
         except _TemplateFailed as error:
             raise PacelineError(
                 f"{row}: the chat template failed: {error}. Check the row and data.chat_template_kwargs."
@@ -105,6 +106,15 @@ class Chat:
         if has_ending or (typed is not None and self.marks.is_templated(typed)):
             raise PacelineError(f"{row} already has the chat template applied. Set data.raw_prompts=true.")
         return text
+
+    def render_messages(self, messages: Messages, tools: Tools | None) -> str:
+        """Returns the text that the model sees for messages that are not a row's own, such as an environment's."""
+        try:
+            return self._render_messages(self._with_system_prompt(messages), tools)
+        except _TemplateFailed as error:
+            raise PacelineError(
+                f"The chat template failed: {error}. Check the prompt and data.chat_template_kwargs."
+            ) from None
 
     def encode(self, contents: list[Content], texts: list[str]) -> list[Tokens]:
         """Tokenises the rendered `texts` of many prompts at once, on all cores."""
@@ -137,8 +147,7 @@ class Chat:
             return [{"role": "system", "content": self.config.system_prompt}, *messages]
         return messages
 
-    def _render_messages(self, messages: Messages, row: Row, tools: Tools | None) -> str:
-        messages = [as_written(message, row) if "tool_calls" in message else message for message in messages]
+    def _render_messages(self, messages: Messages, tools: Tools | None) -> str:
         if all(message.get("content") is not None for message in messages):
             return self._apply(messages, tools)
         # A message that only calls tools has no content. Some templates show the calls only if it is null. Others

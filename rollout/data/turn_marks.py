@@ -30,7 +30,7 @@ class TurnMarks:
         self._opening = before.removeprefix(self._bos).strip()
         """What the template writes before the first message of a user."""
         # The last turn alone may go on to open a thought, and an earlier one alone may have a space.
-        self._handover = _common_start(after, between or after).strip()
+        self._handover = common_start(after, between or after).strip()
         """What the template writes between a user's message and any answer."""
 
         added = tokenizer.added_tokens_decoder.values()
@@ -62,6 +62,6 @@ class TurnMarks:
         return bool(cue) and (not prefill or prefill.endswith("<think>"))
 
 
-def _common_start(one: str, other: str) -> str:
+def common_start(one: str, other: str) -> str:
     alike = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
     return "".join(character for character, _ in alike)

@@ -13,7 +13,7 @@ CLOSING_TAG = re.compile(r"[<\[][|｜]?/(?!s>)")
 ABOUT_THE_ANSWER = re.compile(r"think|thought|reason|working|answer|solution", re.IGNORECASE)
 
 
-def _tags_among(tokens: Collection[str]) -> set[str]:
+def tags_among(tokens: Collection[str]) -> set[str]:
     """Returns the tokens that mark a part of an answer, as opposed to those that control the conversation."""
     closing = {token for token in tokens if CLOSING_TAG.match(token)}
     opening = {token.replace("/", "", 1) for token in closing}
@@ -27,7 +27,7 @@ class AnswerDecoder:
         added = self._tokenizer.get_added_tokens_decoder()
         special = {token.content: token_id for token_id, token in added.items() if token.special}
         spelled = format_pattern.replace("\\", "")
-        kept = _tags_among([token.content for token in added.values()])
+        kept = tags_among([token.content for token in added.values()])
         kept |= {text for text in special if text in spelled}
         self._left_out = {token_id for text, token_id in special.items() if text not in kept}
 
