@@ -51,8 +51,8 @@ def format_rate(groups: Sequence[Group]) -> float:
     if name:
         return fmean(episode.rewards[name] == 1 for episode in episodes)
     if "json" in episodes[0].rewards:
-        return fmean(json_answer(episode.text, episode.finish == "length") is not None for episode in episodes)
-    return fmean(any(marked_answers(episode.text, episode.finish == "length")) for episode in episodes)
+        return fmean(json_answer(episode.text, episode.is_unfinished) is not None for episode in episodes)
+    return fmean(any(marked_answers(episode.text, episode.is_unfinished)) for episode in episodes)
 
 
 def wilson(accuracy: float, count: int) -> tuple[float, float]:
@@ -85,7 +85,7 @@ def _vote(episode: Episode, correctness: str) -> Fraction | str | None:
 
     An episode that was cut off before it gave a final answer abstains, and gets None.
     """
-    cut_off = episode.finish == "length"
+    cut_off = episode.is_unfinished
     if correctness == "json":
         if value := json_answer(episode.text, cut_off):
             return value

@@ -1,6 +1,7 @@
 """Computes the metrics of scored groups, and the records of their episodes, for the run folder."""
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -29,17 +30,36 @@ def reward_metrics(groups: Sequence[Group]) -> Metrics:
         row[REWARD_FUNCTION_PREFIX + function] = _mean(episode.rewards[function] for episode in episodes)
     for name, values in _logged(groups).items():
         row[f"{LOGGED_PREFIX}{name}"] = fmean(values)
-    row[Metric.GENERATED_TOKENS] = sum(len(episode.tokens) for episode in episodes)
-    row[Metric.TOKENS_PER_EPISODE] = fmean(len(episode.tokens) for episode in episodes)
-    row[Metric.CUT_OFF] = fmean(episode.finish == "length" for episode in episodes)
+    played = _played_out(groups)
+    row[Metric.GENERATED_TOKENS] = sum(episode.sampled_length for episode in played)
+    row[Metric.TOKENS_PER_EPISODE] = fmean(episode.sampled_length for episode in played)
+    row[Metric.CUT_OFF] = fmean(episode.finish == "length" for episode in played)
+    return row | _turn_metrics(groups)
+
+
+def _turn_metrics(groups: Sequence[Group]) -> Metrics:
+    """Returns the metrics of conversations and their environments. A run of single turns has none."""
+    played = _played_out(groups)
+    restarts, faults = sum(group.restarts for group in groups), len(_episodes(groups)) - len(played)
+    has_turns = any(episode.messages for episode in played)
+    row: Metrics = {}
+    if has_turns or restarts or faults:
+        row |= {Metric.ENV_RESTARTS: restarts, Metric.ENV_FAULTS: faults}
+    if has_turns:
+        row[Metric.TURNS] = fmean(episode.turns for episode in played)
+        row[Metric.OUT_OF_TURNS] = fmean(episode.finish == "turns" for episode in played)
+        row[Metric.ENV_TIMEOUTS] = sum(episode.finish == "timeout" for episode in played)
+    if calls := [episode.tool_calls for episode in played if episode.tool_calls is not None]:
+        row[Metric.CALL_FREQUENCY] = fmean(calls)
+        row[Metric.FAILURE_FREQUENCY] = sum(episode.failed_calls for episode in played) / max(1, sum(calls))
     return row
 
 
 def step_metrics(step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Metrics:
     """Returns the metrics of the episodes that a training step learned from."""
-    episodes = _episodes(groups)
+    episodes = _played_out(groups)
     total_logprob = sum(sum(episode.logprobs) for episode in episodes)
-    tokens = sum(len(episode.logprobs) for episode in episodes)
+    tokens = sum(episode.sampled_length for episode in episodes)
     return reward_metrics(groups) | {
         Metric.ZERO_VARIANCE: fmean(not any(of_group) for of_group in advantages),
         # Tokens are drawn from the whole distribution, so this is an unbiased estimate.
@@ -80,12 +100,15 @@ def episode_records(groups: Sequence[Group], advantages: Sequence[Sequence[float
             "draw": len(group.discarded),
             "version": episode.version,
             "segments": episode.segments,
-            "prompt": secrets.redact(group.prompt.text),
-            "prompt_tokens": group.prompt.tokens,
+            "prompt": secrets.redact(group.prompt_of(episode).text),
+            "prompt_tokens": group.prompt_of(episode).tokens,
             "text": episode.text,
             "tokens": episode.tokens,
             "logprobs": episode.logprobs,
+            "mask": array("b", episode.mask.tobytes()),
+            "messages": episode.messages,
             "finish": episode.finish,
+            "fault": _fault_of(group, episode_index),
             "reward": episode.reward,
             "rewards": episode.rewards,
             "advantage": advantages[group_index][episode_index] if advantages else None,
@@ -98,6 +121,17 @@ def episode_records(groups: Sequence[Group], advantages: Sequence[Sequence[float
 
 def _episodes(groups: Sequence[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
+
+
+def _played_out(groups: Sequence[Group]) -> list[Episode]:
+    """Returns the episodes that did not end in a fault of their environment."""
+    return [episode for episode in _episodes(groups) if episode.finish != "fault"]
+
+
+def _fault_of(group: Group, index: int) -> str | None:
+    """Says how the environment of the group's episode failed, if it did."""
+    faults = (failure for failure in group.failures if failure.kind == "environment" and index in failure.episodes)
+    return next((f"{failure.function} failed: {failure.summary}" for failure in faults), None)
 
 
 def _logged(groups: Sequence[Group]) -> dict[str, list[float]]:

@@ -71,6 +71,8 @@ class Progress:
             f"policy_gap {figure(row[Metric.POLICY_GAP], '.1e')}",
             f"{figure(row[Metric.STEP_TIME], '.1f')} s",
         ]
+        if Metric.TURNS in row:
+            parts.insert(3, f"turns {figure(row[Metric.TURNS], '.1f')}")
         if mfu := row.get(Metric.MFU):
             parts.append(f"mfu {mfu:.1%}")
         parts.append(left)

@@ -1,4 +1,4 @@
-"""Reports failing reward functions, and stops a run in which they go on failing."""
+"""Reports failing reward functions and environments, and stops a run in which they go on failing."""
 
 import logging
 from collections import deque
@@ -47,16 +47,24 @@ class RewardWatch:
             return
         self._reported.add((failure.function, failure.kind))
         log.debug(failure.traceback)
-        log.warning(
-            f"The reward {failure.function} failed: {failure.summary} Such episodes are left unscored, and "
-            f"{COUNTED_BY[failure.kind]} counts the calls."
-        )
+        if failure.kind == "environment":
+            outcome = f"Such episodes are left out of training, and {Metric.ENV_FAULTS} counts them."
+        else:
+            outcome = f"Such episodes are left unscored, and {COUNTED_BY[failure.kind]} counts the calls."
+        log.warning(f"{_what_failed(failure)} {outcome}")
+
+
+def _what_failed(failure: Failure) -> str:
+    if failure.kind == "environment":
+        return f"In the environment, {failure.function} failed: {failure.summary}"
+    return f"The reward {failure.function} failed: {failure.summary}"
 
 
 def _stop(reason: str, group: Group) -> NoReturn:
     last = group.failures[-1]
     log.debug(last.traceback)
+    setting = "env.factory or env.tools" if last.kind == "environment" else "rewards.functions"
     raise GivenUp(
-        f"{reason}. The reward {last.function} failed: {last.summary} Once it works, the same command resumes; "
-        "after an edit of its file, add allow_changes=rewards.functions."
+        f"{reason}. {_what_failed(last)} Once it works, the same command resumes; "
+        f"after an edit of its file, add allow_changes={setting}."
     )

@@ -40,7 +40,7 @@ class FlopsMeter:
     def of_groups(self, groups: Sequence[Group], computed: Sequence[Sequence[int]], times: Metrics) -> Metrics:
         """Returns a step's FLOPs and utilisation. `computed` has `Lengths.computed` for each group."""
         lengths = [
-            Lengths(len(group.prompt.tokens), [len(episode.tokens) for episode in group.episodes], of_group)
+            Lengths(len(group.prompt.tokens), [len(episode.tokens) for episode in group.episodes if episode.tokens], of_group)
             for group, of_group in zip(groups, computed, strict=True)
         ]
         return self.of_lengths(lengths, times)

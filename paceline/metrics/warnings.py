@@ -16,6 +16,8 @@ FEW_STEPS = 3
 """The fewest steps that are ever judged together. It is also how many steps stand for the start of a run."""
 MOSTLY_CUT_OFF = 0.5
 """A step's answers count as mostly cut off if more than this share of them are."""
+MOSTLY_FAILING = 0.9
+"""A tool counts as broken if more than this share of the calls give an error."""
 COLLAPSED_ENTROPY = 0.05
 COLLAPSE_FACTOR = 10
 """Entropy has collapsed if it is under `COLLAPSED_ENTROPY` nats a token, and has fallen by more than this factor."""
@@ -55,6 +57,7 @@ class RunWarnings:
                 if len(self._steps) >= window:
                     seen[kind] = check.find(self._steps[:FEW_STEPS], self._steps[-window:])
         seen["timeouts"] = _timeouts(row)
+        seen["slow calls"] = _slow_calls(row)
         if row.get(Metric.EVAL_ACCURACY) is not None:
             seen["gamed reward"] = self._gamed_reward(row)
         new = {kind: f"At step {step}: {text}" for kind, text in seen.items() if text and kind not in self.found}
@@ -125,6 +128,33 @@ def _cut_off(first: Rows, latest: Rows) -> str | None:
     )
 
 
+def _out_of_turns(first: Rows, latest: Rows) -> str | None:
+    if any(row.get(Metric.OUT_OF_TURNS, 0) <= MOSTLY_CUT_OFF for row in latest):
+        return None
+    return (
+        f"most episodes ({_mean(latest, Metric.OUT_OF_TURNS):.0%}) ran out of turns for {len(latest)} steps, and are "
+        "scored unfinished. Raise env.max_turns."
+    )
+
+
+def _no_calls(first: Rows, latest: Rows) -> str | None:
+    if any(row.get(Metric.CALL_FREQUENCY) != 0 for row in latest):
+        return None
+    return (
+        f"no tool was called for {len(latest)} steps. Read the answers in the report: the model may write its calls "
+        "in a form that is not read. Show it a call in the prompt, and check env.call_format."
+    )
+
+
+def _failing_calls(first: Rows, latest: Rows) -> str | None:
+    if any(row.get(Metric.FAILURE_FREQUENCY, 0) <= MOSTLY_FAILING for row in latest):
+        return None
+    return (
+        f"{_mean(latest, Metric.FAILURE_FREQUENCY):.0%} of the tool calls gave an error for {len(latest)} steps. The "
+        "model reads each error and goes on, so a broken tool stops nothing. Read the results in the report."
+    )
+
+
 def _collapsed_entropy(first: Rows, latest: Rows) -> str | None:
     then, now = _mean(first, Metric.ENTROPY), _mean(latest, Metric.ENTROPY)
     if now >= min(COLLAPSED_ENTROPY, then / COLLAPSE_FACTOR):
@@ -142,6 +172,16 @@ def _timeouts(row: Row) -> str | None:
     return (
         f"{count} of the reward calls timed out, and left their episodes unscored. A judge may be overloaded. "
         "Raise rewards.timeout_s, or lower rewards.max_concurrency."
+    )
+
+
+def _slow_calls(row: Row) -> str | None:
+    count = row.get(Metric.ENV_TIMEOUTS, 0) + row.get(in_evaluation(Metric.ENV_TIMEOUTS), 0)
+    if not count:
+        return None
+    return (
+        f"{count} of the episodes ended at a call that was still computing at env.timeout_s, and are scored as they "
+        "stood. If the calls were reasonable, raise env.timeout_s or cluster.environments."
     )
 
 
@@ -163,6 +203,8 @@ def _idle_role(first: Rows, latest: Rows) -> str | None:
         idles = f"the learner idles {1 - learner_busy_s / step_s:.0%} of the time"
         if typical_s(Metric.SCORE_TIME) > typical_s(Metric.SAMPLE_TIME):
             return f"{idles}, waiting for the rewards. Raise cluster.scorers."
+        if Metric.TURNS in latest[-1]:
+            return f"{idles}, waiting for episodes. Raise cluster.samplers, or rl.max_lag if the tools are slow."
         return f"{idles}, waiting for the samplers. Raise cluster.samplers, or give it fewer chips."
 
     samplers_busy_s = typical_s(Metric.SAMPLERS_BUSY_TIME)
@@ -180,6 +222,9 @@ CHECKS = {
     "skipped updates": Check(_skipped_updates, window=2),
     "no variance": Check(_no_variance, window=5),
     "cut off": Check(_cut_off, window=10),
+    "out of turns": Check(_out_of_turns, window=10),
+    "no calls": Check(_no_calls, window=FEW_STEPS),
+    "failing calls": Check(_failing_calls, window=FEW_STEPS),
     "collapsed entropy": Check(_collapsed_entropy, window=FEW_STEPS),
     "idle role": Check(_idle_role, window=5),
 }

@@ -17,6 +17,8 @@ MOST_STEPS = 24
 MOST_GROUPS_OF_STEP = 16
 MOST_ANSWERS_OF_GROUP = 16
 MOST_HELD_OUT_PROMPTS = 100
+MOST_PARTS = 40
+"""A conversation with more messages and calls than this loses its middle."""
 LONGEST_TEXT = 4000
 """A text with more characters than this always loses its middle."""
 SHORT_TEXT = 50
@@ -77,8 +79,44 @@ def _groups(run: StoredRun, kind: str, number: int) -> Iterator[ShownGroup]:
 
 def _shown_episode(record: dict[str, Any]) -> ShownEpisode:
     shown = {key: record[key] for key in ("text", "finish", "reward", "rewards", "advantage")}
-    shown["tokens"] = len(record["tokens"])
+    shown["tokens"] = sum(record["mask"]) if "mask" in record else len(record["tokens"])
+    if record.get("messages"):
+        shown["text"] = ""
+        shown["parts"] = _without_middle_parts([part for message in record["messages"] for part in _parts(message)])
+    elif record.get("fault"):
+        shown["text"] = record["fault"]
     return shown
+
+
+def _parts(message: dict[str, Any]) -> Iterator[dict[str, str]]:
+    """Yields what the page shows of one message of a conversation, each part with its kind, its label and its text."""
+    content = message["content"]
+    if not isinstance(content, str):
+        content = "".join(part["text"] for part in content)
+    if message["role"] != "assistant":
+        yield {"kind": "reply", "label": message.get("name", "environment")[:SHORT_TEXT], "text": content}
+        return
+    if thought := message.get("reasoning_content"):
+        yield {"kind": "thought", "label": "thought", "text": thought}
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    if content or not calls:
+        yield {"kind": "model", "label": "model", "text": content}
+    for call in calls:
+        # A text is shown with its own line breaks, since it may well be a program.
+        arguments = [
+            f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+            for name, value in call["arguments"].items()
+        ]
+        label = f"call {call['name'][:SHORT_TEXT]}"
+        yield {"kind": "call", "label": label, "text": "\n".join(arguments)}
+
+
+def _without_middle_parts(parts: list[dict[str, str]]) -> list[dict[str, str]]:
+    if len(parts) <= MOST_PARTS:
+        return parts
+    half = MOST_PARTS // 2
+    gap = {"kind": "thought", "label": "…", "text": f"{len(parts) - 2 * half:,} more messages and calls"}
+    return [*parts[:half], gap, *parts[-half:]]
 
 
 def _fitting(groups: Iterator[ShownGroup], size: int) -> list[ShownGroup]:
@@ -107,8 +145,15 @@ def _bytes(group: ShownGroup) -> int:
 def _shortened(group: ShownGroup, longest: int) -> ShownGroup:
     return group | {
         "prompt": _without_middle(group["prompt"], longest),
-        "episodes": [episode | {"text": _without_middle(episode["text"], longest)} for episode in group["episodes"]],
+        "episodes": [_with_shorter_texts(episode, longest) for episode in group["episodes"]],
     }
+
+
+def _with_shorter_texts(episode: ShownEpisode, longest: int) -> ShownEpisode:
+    shorter = episode | {"text": _without_middle(episode["text"], longest)}
+    if "parts" in episode:
+        shorter["parts"] = [part | {"text": _without_middle(part["text"], longest)} for part in episode["parts"]]
+    return shorter
 
 
 def _without_middle(text: str, longest: int) -> str:

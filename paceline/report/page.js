@@ -6,9 +6,10 @@ const FILTERS = {
   "All": () => true,
   "Pushed up, or improved": (episode) => episode.lead > 0,
   "Pushed down, or worse": (episode) => episode.lead < 0,
-  "Cut off": (episode) => episode.finish === "length",
+  "Cut off": (episode) => ["length", "turns", "timeout"].includes(episode.finish),
   "Unscored": (episode) => episode.reward === null,
 };
+const ENDINGS = { length: "cut off", turns: "out of turns", timeout: "its call timed out", fault: "the environment failed" };
 
 function add(parent, tag, className, text) {
   const element = parent.appendChild(document.createElement(tag));
@@ -66,10 +67,17 @@ function drawEpisode(parent, episode) {
   if (episode.advantage !== null) details.push(`advantage ${number(episode.advantage)}`);
   const rewards = Object.entries(episode.rewards);
   if (rewards.length > 1) details.push(...rewards.map(([name, value]) => `${name} ${number(value)}`));
-  details.push(`${episode.tokens} tokens${episode.finish === "length" ? ", cut off" : ""}`);
+  details.push(`${episode.tokens} tokens${ENDINGS[episode.finish] ? `, ${ENDINGS[episode.finish]}` : ""}`);
   add(facts, "span", "", details.join(" · "));
-  add(card, "pre", "", episode.text);
+  if (!episode.parts) add(card, "pre", "", episode.text);
+  for (const { kind, label, text } of episode.parts ?? []) {
+    const part = add(card, "div", `part ${kind}`);
+    add(part, "span", "speaker", label);
+    add(part, "pre", "", text);
+  }
 }
+
+const allText = (episode) => episode.parts?.map(({ label, text }) => `${label} ${text}`).join("\n") ?? episode.text;
 
 function drawGroups() {
   const groups = chosenGroups();
@@ -78,7 +86,7 @@ function drawGroups() {
   const holds = (text) => text.toLowerCase().includes(words);
   byId("groups").replaceChildren();
   for (const { prompt, size, episodes, paired } of groups) {
-    const found = episodes.filter((episode) => passes(episode) && (holds(prompt) || holds(episode.text)));
+    const found = episodes.filter((episode) => passes(episode) && (holds(prompt) || holds(allText(episode))));
     if (!found.length) continue;
     const group = add(byId("groups"), "article", "group");
     add(group, "pre", "prompt", prompt);

@@ -67,7 +67,8 @@ class Episode:
     """The model's turns and the environment's replies. A run without tools or a factory leaves this empty."""
     prompt: Prompt | None = None
     """The episode's own prompt, if its environment's `reset` made one that differs from its group's."""
-    tool_calls: int = 0
+    tool_calls: int | None = None
+    """The number of tool calls that it made, or None if it was offered no tools."""
     failed_calls: int = 0
     """The number of tool calls whose result was an error."""
 

@@ -33,6 +33,15 @@ class Metric(StrEnum):
     TOKENS_PER_EPISODE = "tokens/per_episode"
     CUT_OFF = "cut_off"
 
+    # Episodes with several turns.
+    TURNS = "turns"
+    OUT_OF_TURNS = "out_of_turns"
+    CALL_FREQUENCY = "tools/call_frequency"
+    FAILURE_FREQUENCY = "tools/failure_frequency"
+    ENV_TIMEOUTS = "env/timeouts"
+    ENV_RESTARTS = "env/restarts"
+    ENV_FAULTS = "env/faults"
+
     # The learner's update.
     LOSS = "loss"
     GRAD_NORM = "grad_norm"

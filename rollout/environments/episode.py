@@ -68,7 +68,7 @@ class Play:
         """`process` is None if the run has none of the user's code to run here."""
         self.name = environment_of(order.prompt.columns, setup.kinds)
         self.kind = setup.kinds[self.name]
-        self.transcript = Transcript(order.prompt)
+        self.transcript = Transcript(order.prompt, has_tools=bool(self.kind.tools))
         self.step_rewards: list[float] = []
         """What `step` has given, in the text form."""
         self.is_game_over = False

@@ -8,6 +8,7 @@ from policy.base.episodes import Episode, Finish, Message, Prompt, Segment, Toke
 @dataclass
 class Transcript:
     prompt: Prompt
+    has_tools: bool
     tokens: Tokens = ()
     """All that has followed the prompt."""
     logprobs: list[float] = field(default_factory=list)
@@ -46,6 +47,6 @@ class Transcript:
             segments=tuple(self.segments),
             messages=tuple(self.messages),
             prompt=self.prompt,
-            tool_calls=self.tool_calls,
+            tool_calls=self.tool_calls if self.has_tools else None,
             failed_calls=self.failed_calls,
         )
