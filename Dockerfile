@@ -8,7 +8,7 @@ ENV UV_SYSTEM_PYTHON=1 UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1 PY
 # installs against the same constraints file.
 COPY pyproject.toml constraints.txt /opt/
 RUN pip install uv==0.13.15
-RUN uv pip install --constraints /opt/constraints.txt --requirements /opt/pyproject.toml --extra tpu --extra wandb
+RUN uv pip install --constraints /opt/constraints.txt --requirements /opt/pyproject.toml --extra tpu --extra wandb --extra sandbox
 
 COPY . /opt/paceline/
 RUN uv pip install --no-deps /opt/paceline

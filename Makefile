@@ -9,7 +9,7 @@ UV := $(VENV)/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraints.txt
 
 .PHONY: install quickstart test test-runs test-browser test-cluster test-downloads test-faults test-vllm test-libtpu check
-.PHONY: bench bench-parsers bench-quickstart bench-rows bench-scaling chaos generated constraints
+.PHONY: bench bench-parsers bench-quickstart bench-rows bench-sandbox bench-scaling chaos generated constraints
 
 install: $(VENV)/.base
 
@@ -66,6 +66,9 @@ bench-parsers: install
 bench-rows: install
 	$(VENV)/bin/python -m benchmarks.rows $(ARGS)
 
+bench-sandbox: $(VENV)/.test
+	$(VENV)/bin/python -m benchmarks.sandbox
+
 bench-scaling: install
 	$(VENV)/bin/python -m benchmarks.scaling $(ARGS)
 
@@ -76,7 +79,7 @@ generated: $(VENV)/.test
 
 # Pins everything as it resolves beside vLLM, whose own pins are the tightest.
 constraints: $(UV)
-	$(UV) pip compile --quiet pyproject.toml --extra tpu --group test --group check --python-version 3.12 \
+	$(UV) pip compile --quiet pyproject.toml --extra tpu --extra sandbox --group test --group check --python-version 3.12 \
 		--python-platform x86_64-manylinux_2_35 --no-header --no-annotate --output-file constraints.txt
 
 $(UV):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from policy.base.config import Dtype
 from policy.base.episodes import Prompt, Tokens
 from policy.files.source import ModelSource
-from rollout.config import CompatConfig, RewardsConfig
+from rollout.config import CompatConfig, EnvConfig, RewardsConfig
 from rollout.user_code import UserCode
 
 
@@ -75,3 +75,5 @@ class ScorerSetup:
     """The reward functions as the driver found them. If this is empty, the scorer reads `rewards.functions` itself."""
     has_async: bool = False
     """Whether any reward function is `async`. A scorer can then work on many groups at once."""
+    code_timeout_s: float = EnvConfig().timeout_s
+    """`env.timeout_s`, which limits each run of code for the `unit_tests` reward."""

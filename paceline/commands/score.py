@@ -16,11 +16,14 @@ from policy.base.episodes import Content, Episode, Finish, Group, Prompt
 from policy.base.errors import PacelineError
 from policy.files.source import find_model
 from policy.files.tokenizer import load_tokenizer
+from rollout.config import UNIT_TESTS
 from rollout.data.columns import PROMPT_COLUMNS, content_of, gold_of, how_to_give_gold, plain, reward_columns
 from rollout.data.formats import Row
 from rollout.data.sources import open_source
 from rollout.rewards.functions import parameters_of
 from rollout.rewards.scorer import Scorer
+from rollout.rewards.unit_tests import check_row
+from rollout.sandbox.pool import check_installed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -40,6 +43,8 @@ def score_file(file: str, arguments: list[str]) -> Iterator[dict[str, Any]]:
     rows = list(open_source("FILE", file, config.data.subset, config.data.train_split))
     if not rows:
         raise PacelineError(f'{file} is empty. Write a line such as {{"completion": "So 4.", "answer": "4"}}.')
+    if UNIT_TESTS in config.rewards.functions:
+        check_installed(f"rewards.functions={UNIT_TESTS}")
     functions = config.rewards.parsed_functions
     columns = dict.fromkeys(name for row in rows for name in _prompt_columns(config, row))
     check_columns(config, functions, columns, file)
@@ -99,6 +104,11 @@ def _prompt(config: Config, row: Row, columns: dict[str, None]) -> Prompt:
     gold = gold_of(row, data, config.rewards)
     if config.rewards.needs_gold and gold is None:
         raise PacelineError(f"{row} has no final answer. {how_to_give_gold(config.rewards)}")
+    if UNIT_TESTS in config.rewards.functions:
+        try:
+            check_row(_prompt_columns(config, row))
+        except ValueError as error:
+            raise PacelineError(f"{row}: {error}") from None
     text = content if isinstance(content, str) else ""
     return Prompt((), text, content, gold, columns | _prompt_columns(config, row))
 

@@ -82,6 +82,7 @@ def scorer_setup(config: Config, tokenizer: str | None, functions: Sequence[User
         compat=config.compat,
         functions=tuple(functions),
         has_async=any(map(is_async, functions)),
+        code_timeout_s=config.env.timeout_s,
     )
 
 

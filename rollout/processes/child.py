@@ -25,8 +25,13 @@ class ProcessEnded(Exception):
 
 
 class Child:
-    def __init__(self, requests_class: str) -> None:
-        """`requests_class` is `module:Class`. The process makes one of these, and `ask` calls its methods."""
+    def __init__(self, requests_class: str, environment: dict[str, str] | None = None) -> None:
+        """`requests_class` is `module:Class`. The process makes one of these, and `ask` calls its methods.
+
+        If `environment` is given, the process gets those variables in place of this process's own.
+        """
+        self.exit_code: int | None = None
+        """How the process ended, once `ask` has raised `ProcessEnded`. A signal is negative."""
         self._connection, childs_connection = socket.socketpair()
         self._lifeline, childs_lifeline = socket.socketpair()
         self._replies = self._connection.makefile("rb")
@@ -44,6 +49,7 @@ class Child:
                 stdout=stdout.descriptor,
                 stderr=stderr.descriptor,
                 pass_fds=descriptors,
+                env=environment,
                 start_new_session=True,
             )
 
@@ -79,6 +85,7 @@ class Child:
             exit_code = int(self._lifeline.recv(16))
         except (OSError, ValueError):
             return "was lost"
+        self.exit_code = exit_code
         if exit_code == -signal.SIGKILL:
             return "was killed, as happens when the host runs out of memory"
         if exit_code < 0:

@@ -1,4 +1,4 @@
-"""The built-in rewards. `math` and `json` each have a file of their own."""
+"""The built-in rewards. `math`, `json` and `unit_tests` each have a file of their own."""
 
 import re
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 from rollout.rewards.answers import after_thought, first_marked, stated_answers
 from rollout.rewards.json_reward import equal_json
 from rollout.rewards.math_reward import math
+from rollout.rewards.unit_tests import unit_tests
 
 
 def exact(
@@ -39,4 +40,5 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "exact": exact,
     "json": equal_json,
     "length_penalty": length_penalty,
+    "unit_tests": unit_tests,
 }

@@ -13,10 +13,10 @@ from itertools import batched
 
 from policy.base.episodes import Failure
 from policy.base.errors import Unreachable
-from rollout.config import CompatConfig
-from rollout.processes.child import Child, ProcessEnded
+from rollout.config import UNIT_TESTS, CompatConfig
+from rollout.processes.child import LONGEST_WAIT_S, Child, ProcessEnded
 from rollout.rewards.calls import Arguments, Scores, timed_out
-from rollout.user_code import UserCode
+from rollout.user_code import Kind, UserCode
 
 ROUNDS_PER_BATCH = 8
 """How many rounds of concurrent `async` calls are sent to the child together.
@@ -85,8 +85,12 @@ class RewardProcess:
         if self.is_async[name]:
             # The spare round lets the child cancel a late call itself, so that the other calls keep their results.
             rounds += 1
-        arguments = [name, batch, at_once, self._timeout_s, self._compat]
-        return self._running_child().ask("call", *arguments, timeout_s=rounds * self._timeout_s)
+        timeout_s = self._timeout_s
+        if any(code.kind is Kind.BUILT_IN and code.name == name == UNIT_TESTS for code in self._functions):
+            # The sandbox limits each run itself. An answer that waits behind endless loops has not failed.
+            timeout_s = LONGEST_WAIT_S
+        arguments = [name, batch, at_once, timeout_s, self._compat]
+        return self._running_child().ask("call", *arguments, timeout_s=rounds * timeout_s)
 
     def _failure(self, name: str, error: TimeoutError | ProcessEnded) -> Failure:
         if isinstance(error, ProcessEnded):

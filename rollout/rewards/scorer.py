@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from policy.base.config import unless_auto
 from policy.base.episodes import Episode, Failure, Group
 from policy.base.errors import PacelineError
+from rollout.config import UNIT_TESTS
 from rollout.rewards.calls import LARGEST_SCORE, Arguments, Scores
 from rollout.rewards.decoding import AnswerDecoder
 from rollout.rewards.process import RewardProcess
@@ -133,6 +134,8 @@ class Scorer:
             "completion_ids": [list(episode.tokens) for episode in episodes],
             "cut_off": [episode.finish == "length" and not is_one_token_task for episode in episodes],
             "gold": [prompt.gold] * len(episodes),
+            "columns": prompt.columns if UNIT_TESTS in self._config.functions else {},
+            "code_timeout_s": self._setup.code_timeout_s,
             "marked_only": self._config.marked_only,
             "pattern": self._config.format_pattern,
             "limit": limit,
