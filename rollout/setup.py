@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from policy.base.config import Dtype
 from policy.base.episodes import Prompt, Tokens
 from policy.files.source import ModelSource
-from rollout.config import CompatConfig, RewardsConfig
+from rollout.config import CompatConfig, EnvConfig, RewardsConfig
 from rollout.user_code import UserCode
 
 
@@ -77,3 +77,5 @@ class ScorerSetup:
     """Whether any reward function is `async`. A scorer can then work on many groups at once."""
     given_by_environment: tuple[str, ...] = ()
     """The names of the rewards that episodes bring with them from the environment role."""
+    code_timeout_s: float = EnvConfig().timeout_s
+    """`env.timeout_s`, which limits each run of code for the `unit_tests` reward."""

@@ -12,15 +12,20 @@ from paceline.driver.inputs import scorer_setup
 from paceline.recipe import load_config, names_a_recipe
 from paceline.settings.config import Config
 from policy.base.environment import keep_off_accelerators
-from policy.base.episodes import Content, Episode, Finish, Group, Prompt
+from policy.base.episodes import Content, Episode, Finish, Group, Message, Prompt
 from policy.base.errors import PacelineError
 from policy.files.source import find_model
 from policy.files.tokenizer import load_tokenizer
+from rollout.config import UNIT_TESTS
 from rollout.data.columns import PROMPT_COLUMNS, content_of, gold_of, how_to_give_gold, plain, reward_columns
 from rollout.data.formats import Row
 from rollout.data.sources import open_source
+from rollout.data.tools import as_written
+from rollout.environments.rewards import takes_environments
 from rollout.rewards.functions import parameters_of
 from rollout.rewards.scorer import Scorer
+from rollout.rewards.unit_tests import check_row
+from rollout.sandbox.pool import check_installed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -40,6 +45,9 @@ def score_file(file: str, arguments: list[str]) -> Iterator[dict[str, Any]]:
     rows = list(open_source("FILE", file, config.data.subset, config.data.train_split))
     if not rows:
         raise PacelineError(f'{file} is empty. Write a line such as {{"completion": "So 4.", "answer": "4"}}.')
+    if UNIT_TESTS in config.rewards.functions:
+        check_installed(f"rewards.functions={UNIT_TESTS}")
+    config = _without_live_rewards(config)
     functions = config.rewards.parsed_functions
     columns = dict.fromkeys(name for row in rows for name in _prompt_columns(config, row))
     check_columns(config, functions, columns, file)
@@ -52,6 +60,25 @@ def score_file(file: str, arguments: list[str]) -> Iterator[dict[str, Any]]:
             for group in scorer.score(batch, step=0, at_once=config.rewards.max_concurrency):
                 for position in range(len(group.episodes)):
                     yield _result(next(remaining_rows), group, position)
+
+
+def _without_live_rewards(config: Config) -> Config:
+    """Leaves out the rewards that need an episode's live environment, which a file does not have."""
+    rewards = config.rewards
+    weights = rewards.weights or [1.0] * len(rewards.functions)
+    kept = {
+        str(code): weight
+        for code, weight in zip(rewards.parsed_functions, weights, strict=True)
+        if not takes_environments(code)
+    }
+    if not kept:
+        raise PacelineError(
+            "No reward can score a file: rewards.functions has none that does without a live environment. Name one."
+        )
+    if config.env.factory or len(kept) < len(weights):
+        log.warning(f"The file has no live environments, so it is scored only by {', '.join(kept)}.")
+    changes = {"functions": list(kept), "weights": list(kept.values())}
+    return config.model_copy(update={"rewards": rewards.model_copy(update=changes)})
 
 
 def _result(row: Row, group: Group, position: int) -> dict[str, Any]:
@@ -92,13 +119,18 @@ def _prompt(config: Config, row: Row, columns: dict[str, None]) -> Prompt:
     data = config.data
     content: Content = ""
     if data.prompt_column or data.template or any(plain(name) in PROMPT_COLUMNS for name in row.columns):
-        content = content_of(row, data)
+        content = content_of(row, data, may_be_empty=bool(config.env.factory))
     # Rewards get completions in the form that the prompt has, and the file shows which form they expect.
     if isinstance(_column(row, "completion"), list) and isinstance(content, str):
         content = [{"role": "user", "content": content}]
     gold = gold_of(row, data, config.rewards)
     if config.rewards.needs_gold and gold is None:
         raise PacelineError(f"{row} has no final answer. {how_to_give_gold(config.rewards)}")
+    if UNIT_TESTS in config.rewards.functions:
+        try:
+            check_row(_prompt_columns(config, row))
+        except ValueError as error:
+            raise PacelineError(f"{row}: {error}") from None
     text = content if isinstance(content, str) else ""
     return Prompt((), text, content, gold, columns | _prompt_columns(config, row))
 
@@ -124,8 +156,12 @@ def _tokenizer_if_needed(config: Config, rows: list[Row]) -> "PreTrainedTokenize
 
 def _episode(row: Row, tokenizer: "PreTrainedTokenizerBase | None") -> Episode:
     text = _column(row, "completion")
-    if isinstance(text, list) and text and isinstance(text[-1], dict):
-        text = text[-1].get("content")
+    messages: tuple[Message, ...] = ()
+    if isinstance(text, list) and text and all(isinstance(message, dict) for message in text):
+        # Rewards get the whole conversation. Its answer is the model's last turn, even if a tool's result follows.
+        messages = tuple({"role": "assistant"} | as_written(message, row) for message in text)
+        turns = [message for message in messages if message["role"] == "assistant"]
+        text = (turns[-1].get("content") or "") if turns else None
     if not isinstance(text, str):
         raise PacelineError(f"{row} has no text in a column called completion. Add the answer to score.")
     ids = _column(row, "completion_ids")
@@ -133,14 +169,15 @@ def _episode(row: Row, tokenizer: "PreTrainedTokenizerBase | None") -> Episode:
         ids = tokenizer.encode(text, add_special_tokens=False) if tokenizer else text.encode(errors="replace")
     elif not isinstance(ids, list):
         raise PacelineError(f"{row}: completion_ids is {ids!r:.40}. Give a list of numbers, or leave it out.")
-    return Episode(tuple(ids), (0.0,) * len(ids), 0, _finish(row), text)
+    return Episode(tuple(ids), (0.0,) * len(ids), 0, _finish(row), text, messages=messages)
 
 
 def _finish(row: Row) -> Finish:
     finish = _column(row, "finish")
-    if finish not in (None, "stop", "length"):
+    if finish not in (None, "stop", "length", "turns", "timeout"):
         raise PacelineError(
-            f"{row}: finish is {finish!r:.40}. Write length for an answer that was cut off, and otherwise stop."
+            f"{row}: finish is {finish!r:.40}. Write length for an answer that was cut off, turns or timeout for a "
+            "conversation that ended so, and otherwise stop."
         )
     return finish or "stop"
 

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from rollout.sandbox.pool import check_installed
-
 from paceline.driver.script_objects import ScriptObjects
 from paceline.settings.config import Config
 from policy.base.episodes import Episode, Failure, Prompt
@@ -20,6 +18,7 @@ from rollout.environments.processes import EpisodeProcesses, NoReply, StillCompu
 from rollout.environments.rewards import takes_environments
 from rollout.environments.setup import EnvironmentSetup
 from rollout.rewards.trial import NETWORK_ERRORS, is_excused, judge_trial, trial_group
+from rollout.sandbox.pool import check_installed
 from rollout.setup import Order, Sampling
 from rollout.user_code import UserCode
 

@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
-from rollout.environments.dialect import Dialect
-
 from cluster.hosts.connect import for_actors
 from paceline.driver.data import open_rows, read_prompts, show_first_prompt, sources
 from paceline.driver.environment_checks import CheckedEnvironments, check_environments, try_environment
@@ -28,6 +26,7 @@ from rollout.data.chat import Chat
 from rollout.data.formats import Row
 from rollout.data.prompts import Prompts
 from rollout.data.sources import numbered
+from rollout.environments.dialect import Dialect
 from rollout.environments.setup import EnvironmentSetup
 from rollout.rewards.functions import load_reward
 from rollout.user_code import UserCode

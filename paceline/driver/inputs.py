@@ -86,6 +86,7 @@ def scorer_setup(
         functions=tuple(functions),
         has_async=any(is_async(code) for code in functions if code.name not in elsewhere),
         given_by_environment=tuple(elsewhere),
+        code_timeout_s=config.env.timeout_s,
     )
 
 
