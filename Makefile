@@ -9,7 +9,7 @@ UV := $(VENV)/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraints.txt
 
 .PHONY: install quickstart test test-runs test-browser test-cluster test-downloads test-faults test-vllm test-libtpu check
-.PHONY: bench bench-parsers bench-quickstart bench-rows bench-sandbox bench-scaling chaos generated constraints
+.PHONY: bench bench-parsers bench-quickstart bench-rows bench-sandbox bench-scaling bench-turns chaos generated constraints
 
 install: $(VENV)/.base
 
@@ -71,6 +71,12 @@ bench-sandbox: $(VENV)/.test
 
 bench-scaling: install
 	$(VENV)/bin/python -m benchmarks.scaling $(ARGS)
+
+bench-turns: $(VENV)/.test $(VLLM_VENV)/.installed
+	$(VENV)/bin/python -m benchmarks.turns --max-lag 1
+	$(VENV)/bin/python -m benchmarks.turns --max-lag 0
+	$(VENV)/bin/python -m benchmarks.turns --engine jax
+	$(VLLM_VENV)/bin/python -m benchmarks.turns --engine vllm
 
 generated: $(VENV)/.test
 	$(VENV)/bin/python -m tests.examples

@@ -34,6 +34,8 @@ rollout:
   max_new_tokens: 64
 
 learner:
+  # A row then holds a whole group, which computes its prompt once.
+  micro_batch_tokens: 480
   remat: false
 
 eval:
