@@ -40,7 +40,7 @@ def describe_function(function: Any) -> str:
 def describe_for_model(code: Any) -> str:
     """Describes a tool, an environment's class or factory, or a dict of factories.
 
-    The model reads a tool's docstring, so here that counts too.
+    The model reads a tool's docstring and type hints, so here those count too.
     """
     if isinstance(code, Mapping):
         return ascii([(name, describe_for_model(factory)) for name, factory in code.items()])
@@ -49,7 +49,8 @@ def describe_for_model(code: Any) -> str:
     if isinstance(code, type):
         methods = [(name, describe_for_model(method)) for name, method in written_methods(code).items()]
         return ascii([*methods, *_named_numbers(vars(code))])
-    return ascii([inspect.getdoc(code) if inspect.isroutine(code) else None, *_parts(code)])
+    shown = [inspect.getdoc(code), repr(inspect.get_annotations(code))] if inspect.isroutine(code) else []
+    return ascii([*shown, *_parts(code)])
 
 
 def written_methods(owner: type) -> dict[str, FunctionType]:

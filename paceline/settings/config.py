@@ -71,14 +71,6 @@ class Config(Section):
         return values
 
     @model_validator(mode="after")
-    def _correctness_is_a_reward(self) -> Self:
-        # Whether an environment gives a reward, and under which name, is known only once it has been loaded.
-        names, correctness = self.rewards.names, self.rewards.correctness
-        if names and not self.env.factory and correctness not in (None, *names):
-            raise ValueError(f"rewards.correctness={correctness} names no function. Use {' or '.join(names)}.")
-        return self
-
-    @model_validator(mode="after")
     def _suits_environments(self) -> Self:
         if self.env.has_turns and self.data.raw_prompts:
             raise ValueError(
@@ -101,6 +93,10 @@ class Config(Section):
         env = self.env
         if not (self.rewards.functions or env.factory):
             raise PacelineError("rewards.functions is empty. Name a reward, or an env.factory that gives one.")
+        # Whether an environment gives a reward, and under which name, is known only once it has been loaded.
+        names, correctness = self.rewards.names, self.rewards.correctness
+        if not env.factory and correctness not in (None, *names):
+            raise PacelineError(f"rewards.correctness={correctness} names no function. Use {' or '.join(names)}.")
         idle = [f"env.{name}" for name, value in env if value != EnvConfig.model_fields[name].default]
         if self.cluster.environments != "auto":
             idle.append("cluster.environments")

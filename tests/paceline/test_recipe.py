@@ -80,7 +80,6 @@ def test_a_recipe_saved_on_windows(tmp_path):
         ("rewards.weights=[1,2]", "2 entries for 1 functions"),
         ("rewards.weights=[1", "not valid YAML"),
         ("rewards.functions=[a.py:f,b.py:f]", "two functions named f"),
-        ("rewards.correctness=right", "names no function"),
         ("eval.top_k=5", "do nothing in greedy decoding"),
         ("steps=2 epochs=1", "steps and epochs both"),
         ("data.eval=a data.eval_fraction=0.1", "both give held-out rows"),

@@ -76,3 +76,19 @@ def test_a_bad_row_is_named(tmp_path, row, message):
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))
     status, lines, errors = score_in_this_process(tmp_path, "rows.jsonl")
     assert (status, lines) == (1, []) and message in errors
+
+
+def test_a_conversation_is_scored_by_its_last_turn_and_a_live_reward_is_left_out(tmp_path):
+    calls = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
+    result = {"role": "tool", "name": "add", "content": "4"}
+    conversations = [calls, result, {"role": "assistant", "content": "So 4."}], [calls, result]
+    rows = [{"completion": messages, "answer": "4"} for messages in conversations]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "own.py").write_text(
+        "def messages(completions):\n    return list(map(len, completions))\n"
+        "def live(environments):\n    return [1] * len(environments)\n"
+    )
+    functions = "rewards.functions=math,own.py:live,own.py:messages"
+    status, lines, errors = score(tmp_path, "rows.jsonl", functions, "rewards.weights=10,100,1")
+    assert (status, [line["reward"] for line in lines]) == (0, [13, 2])
+    assert "scored only by math, own.py:messages" in errors

@@ -58,11 +58,12 @@ def test_tools_that_the_template_would_drop_are_refused_unless_the_format_is_giv
         (["env.tools=missing.py:f"], "there is no file"),
         (["env.max_turns=3"], "env.max_turns does nothing"),
         (["cluster.environments=2"], "cluster.environments does nothing"),
+        (["rewards.correctness=right"], "names no function"),
         (["rewards.functions=[]"], "rewards.functions is empty"),
         (["env.tools=python", "data.raw_prompts=true"], "need the chat template"),
         (["env.tools=python", "env.concurrent_episodes=4"], "less than one group of 8"),
         ([f"rewards.functions={WORLDS}:knows_its_world"], "the run has no env.factory"),
-        (["rewards.functions=unit_tests"], "line 1: it has no tests"),
+        (["rewards.functions=unit_tests"], "line 1 of .*: it has no tests"),
     ],
 )
 def test_a_bad_setting_is_named(load, settings, message):
@@ -123,7 +124,7 @@ def test_an_environment_needs_neither_rows_nor_reward_functions(load):
 
 @pytest.mark.runs
 def test_a_row_must_name_one_of_the_factories(load):
-    with pytest.raises(PacelineError, match=r"line 2: its column environment is 'dsk'.*desk or guess or own"):
+    with pytest.raises(PacelineError, match=r"line 2 of .*: its column environment is 'dsk'.*desk or guess or own"):
         load(f"env.factory={WORLDS}:WORLDS", rows=[{"environment": "desk"}, {"environment": "dsk"}])
 
 

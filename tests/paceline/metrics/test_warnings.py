@@ -107,3 +107,21 @@ def test_answers_that_are_cut_off_get_a_warning_even_while_the_reward_rises():
 def test_timeouts_in_an_evaluation_count_too():
     (warning,) = RunWarnings(20).add(0, {"eval/reward": 0.5, "eval/reward/timeouts": 3})
     assert warning.startswith("At step 0: 3 of the reward calls timed out")
+
+
+@pytest.mark.parametrize(
+    ("metrics", "said"),
+    [
+        ({"out_of_turns": 0.8}, "ran out of turns"),
+        ({"tools/call_frequency": 0.0}, "no tool was called"),
+        ({"tools/failure_frequency": 1.0}, "tool calls gave an error"),
+        ({"env/timeouts": 2}, "still computing at env.timeout_s"),
+    ],
+)
+def test_each_trouble_with_turns_gets_its_one_warning(metrics, said):
+    healthy = {"reward/mean": 0.5, "reward/zero_variance": 0.2, "cut_off": 0.0, "entropy": 1.0, "turns": 2}
+    healthy |= {"out_of_turns": 0.1, "tools/call_frequency": 1.0, "tools/failure_frequency": 0.5, "env/timeouts": 0}
+    warnings = RunWarnings(steps=20)
+    assert not [text for step in range(1, 11) for text in warnings.add(step, healthy)]
+    (text,) = [text for step in range(11, 21) for text in warnings.add(step, healthy | metrics)]
+    assert said in text

@@ -141,3 +141,30 @@ def test_of_a_large_group_the_answers_that_stand_out_are_shown(tmp_path, open_pa
     page = open_page(report(tmp_path))
     assert page.locator(".answer pre").all_text_contents() == [usual["text"]] * 15 + ["the one"]
     assert "Of 40 answers, the 16 with" in page.locator(".group").inner_text()
+
+
+@pytest.mark.browser
+def test_a_conversation_is_shown_with_its_calls_and_they_stay_text(tmp_path, open_page):
+    file = write_run(tmp_path, 1) / "episodes" / "1.msgpack"
+    usual = msgpack.unpackb(file.read_bytes())[0]
+    call = {"type": "function", "function": {"name": "python", "arguments": {"code": "a = 6\na * 7"}}}
+    messages = [
+        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "name": "python", "content": HOSTILE},
+        {"role": "assistant", "content": "42"},
+    ]
+    talk = usual | {"messages": messages, "mask": [1, 0], "finish": "turns"}
+    fault = usual | {"finish": "fault", "fault": "reset failed: it is down.", "reward": None}
+    file.write_bytes(msgpack.packb([talk, fault]))
+    page = open_page(report(tmp_path))
+    assert page.locator(".speaker").all_text_contents() == ["thought", "call python", "python", "model"]
+    assert page.locator(".answer pre").all_text_contents() == [
+        "Hm.",
+        "code: a = 6\na * 7",
+        HOSTILE,
+        "42",
+        fault["fault"],
+    ]
+    assert "1 tokens, out of turns" in page.locator(".answer .facts").first.inner_text()
+    page.fill("#search", "a * 7")
+    assert page.locator(".answer").count() == 1
