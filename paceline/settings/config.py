@@ -80,11 +80,6 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _suits_environments(self) -> Self:
-        if self.env.has_turns and self.data.raw_prompts:
-            raise ValueError(
-                "Tools and environments need the chat template to write their replies, and data.raw_prompts is on. "
-                "Give the prompts as text or messages, and switch it off."
-            )
         group_size = max(self.rl.group_size, self.eval.samples)
         if unless_auto(self.env.concurrent_episodes, group_size) < group_size:
             raise ValueError(
@@ -102,11 +97,13 @@ class Config(Section):
         if not (self.rewards.functions or env.factory):
             raise PacelineError("rewards.functions is empty. Name a reward, or an env.factory that gives one.")
         idle = [f"env.{name}" for name, value in env if value != EnvConfig.model_fields[name].default]
+        # Episodes of one turn keep to any limit. TRL's settings may have one whether or not the script has tools.
+        idle = [key for key in idle if key != "env.max_turns"]
         if self.cluster.environments != "auto":
             idle.append("cluster.environments")
         if self.has_environments:
             # `unit_tests` runs in the environment role, but its episodes have one turn.
-            idle = [] if env.has_turns else [key for key in idle if key in ("env.max_turns", "env.call_format")]
+            idle = [] if env.has_turns else [key for key in idle if key == "env.call_format"]
         if idle:
             raise PacelineError(f"{idle[0]} does nothing in this run. Set env.tools or env.factory too.")
 

@@ -100,6 +100,11 @@ class Chat:
     def render(self, content: Content, row: Row) -> str:
         """Returns the text that the model sees. `row` has the tools, if there are any, and is named in messages."""
         if (raw := self.raw_text(content)) is not None:
+            if self.offered:
+                raise PacelineError(
+                    f"{row}: with data.raw_prompts this prompt gets no chat template, which tools and environments "
+                    "need for their replies. Give it as a list of messages, or set data.raw_prompts=false."
+                )
             return raw
         if not self.tokenizer.chat_template:
             strings = "as strings" if self.config.raw_prompts else "as strings and set data.raw_prompts=true"

@@ -46,7 +46,7 @@ class ChatReport:
             self._add_tools(row)
         if isinstance(content, str):
             return
-        if chat.config.raw_prompts:
+        if chat.config.raw_prompts and not chat.offered:
             self._count(NOT_RAW, str(row))
         calls = [message["tool_calls"] for message in content if message.get("tool_calls")]
         if calls and not chat.template_uses("tool_calls"):
