@@ -3,6 +3,7 @@
 The conversations disagree in places, which leaves the models some randomness, so that their rewards vary.
 """
 
+import json
 import re
 from itertools import product
 
@@ -10,6 +11,7 @@ import tokenizers
 import torch
 import transformers
 
+from tests.runs import toy_task
 from tests.templates import QWEN2, template_text, template_tokenizer
 
 NUMBERS = {"Ann": 3, "Bob": 7}
@@ -114,3 +116,40 @@ def _fit(model, tokens, is_learned):
             schedule.step()
     finally:
         torch.set_num_threads(threads)
+
+
+DIRECTORY = '''
+import random
+
+NUMBERS = {"Ann": 3, "Bob": 7}
+
+
+class Directory:
+    def reset(self, **row):
+        self.luck = 0
+
+    def lookup(self, name: str) -> str:
+        """Returns a person's number.
+
+        Args:
+            name: The person's first name.
+        """
+        self.luck += random.random()
+        return str(NUMBERS[name])
+
+    def get_reward(self):
+        return self.luck
+'''
+
+
+def lookup_task(folder, model):
+    """The arguments of a small run with several turns. Its rewards depend on the environment's seed and state."""
+    task = toy_task(folder, model)
+    (folder / "directory.py").write_text(DIRECTORY)
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    with (folder / "rewards.py").open("a") as rewards:
+        rewards.write(
+            "\ndef digits(completions, completion_ids):\n    return [float(c[-1]['content'] == '3') for c in completions]\n"
+        )
+    sizes = "data.max_prompt_tokens=48", "rollout.max_new_tokens=64", "optimizer.learning_rate=1e-4"
+    return [*task, f"env.factory={folder / 'directory.py'}:Directory", *sizes]
