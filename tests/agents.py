@@ -140,6 +140,11 @@ class Directory:
     def get_reward(self):
         return self.luck
 '''
+SAYS_THREE = """
+def digits(completions, completion_ids):
+    return [float(messages[-1]["content"] == "3") for messages in completions]
+"""
+"""This replaces the toy task's reward."""
 
 
 def lookup_task(folder, model):
@@ -148,8 +153,6 @@ def lookup_task(folder, model):
     (folder / "directory.py").write_text(DIRECTORY)
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     with (folder / "rewards.py").open("a") as rewards:
-        rewards.write(
-            "\ndef digits(completions, completion_ids):\n    return [float(c[-1]['content'] == '3') for c in completions]\n"
-        )
+        rewards.write(SAYS_THREE)
     sizes = "data.max_prompt_tokens=48", "rollout.max_new_tokens=64", "optimizer.learning_rate=1e-4"
     return [*task, f"env.factory={folder / 'directory.py'}:Directory", *sizes]

@@ -56,7 +56,7 @@ def test_tools_that_the_template_would_drop_are_refused_unless_the_format_is_giv
     [
         (["env.tools=pyton"], "neither the built-in python"),
         (["env.tools=missing.py:f"], "there is no file"),
-        (["env.max_turns=3"], "env.max_turns does nothing"),
+        (["env.call_format=hermes"], "env.call_format does nothing"),
         (["cluster.environments=2"], "cluster.environments does nothing"),
         (["rewards.correctness=right"], "names no function"),
         (["rewards.functions=[]"], "rewards.functions is empty"),
