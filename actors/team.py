@@ -73,7 +73,9 @@ class Team:
         await self.learner.open()
         await self.learner.start()
         for pool in self._pools_with_chips():
-            self._tasks.start(self._give_up_without_hosts(pool))
+            self._tasks.start(self._give_up_without_hosts(pool, f"a host for a {pool.role.name}"))
+        if environments := self.pools.get("environment"):
+            self._tasks.start(self._give_up_without_hosts(environments, "a CPU host for an environment"))
 
     def resize(self, plan: Plan) -> None:
         """Gives each pool the seats that it has in the plan. Actors leave before their hosts, and come after them."""
@@ -101,7 +103,7 @@ class Team:
     def _pools_with_chips(self) -> list[Pool[Any]]:
         return [pool for pool in self.pools.values() if pool.role.seats[0].chips]
 
-    async def _give_up_without_hosts(self, pool: Pool[Any]) -> None:
+    async def _give_up_without_hosts(self, pool: Pool[Any], wanted: str) -> None:
         """Stops the run if none of the pool's actors has had a host for `cluster.wait_minutes`."""
 
         def needs_no_host() -> bool:
@@ -109,4 +111,4 @@ class Team:
 
         while True:
             await self.changed.until(lambda: not needs_no_host())
-            await self._hosts.wait(needs_no_host, f"a host for a {pool.role.name}", least_s=JOIN_S)
+            await self._hosts.wait(needs_no_host, wanted, least_s=JOIN_S)

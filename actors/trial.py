@@ -4,6 +4,7 @@ from actors.faults import Lost
 from actors.roles.scorer import ScorerActor
 from actors.runtime import Runtime
 from actors.supervised import SupervisedActor
+from cluster.nodes import NOT_FOR_ENVIRONMENTS
 from policy.base.episodes import Group
 from policy.base.errors import PacelineError
 from rollout.setup import ScorerSetup
@@ -11,7 +12,8 @@ from rollout.setup import ScorerSetup
 
 async def score_once(runtime: Runtime, setup: ScorerSetup, group: Group, hang_s: float) -> Group:
     """Scores the group on a scorer of its own. That sits wherever there is room, and needs none of the run's hosts."""
-    scorer = SupervisedActor("the scorer that tries the rewards", ScorerActor, runtime, {"num_cpus": 0}, hang_s)
+    options = {"num_cpus": 0, "label_selector": NOT_FOR_ENVIRONMENTS}
+    scorer = SupervisedActor("the scorer that tries the rewards", ScorerActor, runtime, options, hang_s)
     try:
         await scorer.call(ScorerActor.start, setup, serial=0)
         (scored,) = await scorer.call(ScorerActor.score, [group], steps_done=0, max_calls=1)

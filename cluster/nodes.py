@@ -21,8 +21,13 @@ SLICE_NAME = "ray.io/tpu-slice-name"
 WORKER_ID = "ray.io/tpu-worker-id"
 
 ROLE = "paceline/role"
-"""paceline's manifests add this label to a host, to keep it for the `learner` or for the `samplers`."""
-OFFERS = {name: f"paceline/{name}" for name in ("accelerator", "topology", "sampler_topology", "sampler_hosts")}
+"""paceline's manifests add this label to a host, to keep it for the `learner`, `samplers` or `environments`."""
+ENVIRONMENTS = "environments"
+NOT_FOR_ENVIRONMENTS = {ROLE: f"!{ENVIRONMENTS}"}
+"""This selector keeps all other work off the environments' nodes, which lack the run's credentials."""
+OFFERS = {
+    name: f"paceline/{name}" for name in ("accelerator", "topology", "sampler_topology", "sampler_hosts", ENVIRONMENTS)
+}
 """The manifests add these labels to the head, to say which hosts the cluster can grow to."""
 
 
@@ -47,6 +52,16 @@ def name_of(node: Node) -> str:
 def offered(nodes: Sequence[Node]) -> dict[str, str]:
     """Returns the head's `OFFERS` labels by their short names. A cluster without paceline's manifests has none."""
     return {name: node["Labels"][label] for node in nodes for name, label in OFFERS.items() if label in node["Labels"]}
+
+
+def most_environments(nodes: Sequence[Node]) -> int | None:
+    """Returns how many pods for environments the cluster may have, or None if its head does not say."""
+    most = offered(nodes).get(ENVIRONMENTS)
+    return int(most) if most else None
+
+
+def is_for_environments(node: Node) -> bool:
+    return node["Labels"].get(ROLE) == ENVIRONMENTS
 
 
 def chips_of(node: Node) -> int:

@@ -113,9 +113,11 @@ def _score(file: Annotated[str, typer.Argument(metavar="FILE")], arguments: Argu
 
 @app.command("scale", context_settings=HELP)
 def _scale(
-    run: RunName, counts: Annotated[list[str], typer.Argument(metavar="samplers=N scorers=N")], address: Address = None
+    run: RunName,
+    counts: Annotated[list[str], typer.Argument(metavar="samplers=N scorers=N environments=N")],
+    address: Address = None,
 ) -> None:
-    """Change the number of samplers or scorers of a live run."""
+    """Change the number of samplers, scorers or environments of a live run."""
     from paceline.commands.status import scale
 
     with errors_as_messages():
@@ -182,11 +184,22 @@ def _manifests(
     secret: Annotated[
         str, typer.Option(help="A Secret whose keys, such as HF_TOKEN, become environment variables.")
     ] = Options.secret,
+    environment_secret: Annotated[
+        str | None, typer.Option(help="A Secret for tools and environments, whose pods do not get --secret.")
+    ] = None,
+    environment_memory: Annotated[
+        int | None,
+        typer.Option(metavar="GIB", min=4, max=4096, help="The memory of an environment's pod. [default: as planned]"),
+    ] = None,
+    max_environments: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="The number of environments that their group may grow to.")
+    ] = None,
     volume: Annotated[
-        str | None, typer.Option(metavar="CLAIM:FOLDER", help="A volume claim that every pod mounts.")
+        str | None,
+        typer.Option(metavar="CLAIM:FOLDER", help="A volume claim that all pods but the environments' mount."),
     ] = None,
     requirements: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A requirements.txt with what the rewards import.")
+        str | None, typer.Option(metavar="FILE", help="A requirements.txt with what rewards and tools import.")
     ] = None,
     include: Annotated[list[str] | None, typer.Option(metavar="PATH", help="More files to send. Repeatable.")] = None,
     queue: Annotated[str | None, typer.Option(help="Kueue's LocalQueue. flex-queued has one by default.")] = None,
@@ -219,6 +232,9 @@ def _manifests(
             namespace=namespace,
             service_account=service_account,
             secret=secret,
+            environment_secret=environment_secret,
+            environment_memory=environment_memory,
+            max_environments=max_environments,
             volume=volume,
             queue=queue,
             retries=retries,

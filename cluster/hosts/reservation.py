@@ -19,10 +19,24 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.chips import Slice
 from cluster.config import WAIT_MINUTES, ClusterConfig, chips_in
-from cluster.hosts.connect import autoscaled, live_nodes
+from cluster.hosts.connect import autoscaled, draining_nodes, live_nodes
 from cluster.hosts.devices import CANDIDATE_BOUNDS, Grant, Rank, host_corner, libtpu_environment
+from cluster.hosts.environment_hosts import EnvironmentHosts
 from cluster.hosts.object_store import check_object_store
-from cluster.nodes import ACCELERATOR, ROLE, SLICE_NAME, TOPOLOGY, WORKER_ID, Node, chips_of, describe, name_of, suits
+from cluster.nodes import (
+    ACCELERATOR,
+    NOT_FOR_ENVIRONMENTS,
+    ROLE,
+    SLICE_NAME,
+    TOPOLOGY,
+    WORKER_ID,
+    Node,
+    chips_of,
+    describe,
+    is_for_environments,
+    name_of,
+    suits,
+)
 from cluster.plan.layout import AWAY_FROM_CHIPS, Seat, divides_a_host
 from cluster.plan.planner import Plan
 from policy.base.config import unless_auto
@@ -64,6 +78,7 @@ class Reservation:
         self._hosts: list[_Host] = []
         self._sampler_hosts: list[PlacementGroup] = []
         """The hosts of the samplers' own worker group. If one is lost, Ray looks for another by itself."""
+        self._environment_hosts = EnvironmentHosts()
         self._autoscaled = False
 
     async def __aenter__(self) -> Self:
@@ -85,12 +100,15 @@ class Reservation:
         self._autoscaled = autoscaled()
         if not main:
             if ranks > 1:
-                spread = sum(bool(node["Resources"].get("CPU")) for node in live_nodes()) >= ranks
-                asked = self._ask([{"CPU": 0.01}] * ranks, None, "STRICT_SPREAD" if spread else "PACK")
+                usable = [
+                    node for node in live_nodes() if node["Resources"].get("CPU") and not is_for_environments(node)
+                ]
+                strategy = "STRICT_SPREAD" if len(usable) >= ranks else "PACK"
+                asked = self._ask([{"CPU": 0.01}] * ranks, [NOT_FOR_ENVIRONMENTS] * ranks, strategy)
                 self._hosts = await self._receive(asked, f"a free CPU for each of {ranks} learner ranks")
         elif main.chip.platform == "gpu":
             seats = [layout.both] if layout.placement == "fused" else layout.learner
-            asked = self._ask([{"GPU": len(seat.chips)} for seat in seats], None)
+            asked = self._ask([{"GPU": len(seat.chips)} for seat in seats], [NOT_FOR_ENVIRONMENTS] * len(seats))
             self._hosts = await self._receive(asked, str(main))
         else:
             # The learner's hosts come first, so that no sampler's host is paid for while it waits.
@@ -127,7 +145,8 @@ class Reservation:
     def claim(self, seat: Seat, *, in_gang: bool) -> dict[str, Any]:
         """Returns Ray's options for an actor on this seat."""
         if seat == AWAY_FROM_CHIPS:
-            return {"num_cpus": 0}
+            learner_nodes = [host.node["NodeID"] for host in self._hosts[: len(self._plan.layout.learner)]]
+            return self._environment_hosts.claim(self._staying_nodes(), learner_nodes, self._autoscaled)
         chips = len(seat.chips)
         platform = self._plan.chip.platform
         # A sampler on GPUs or CPUs may sit wherever there is room.
@@ -145,6 +164,8 @@ class Reservation:
         if self._hosts and not sits_anywhere:
             bundles = [(host.group, host.bundle) for host in self._hosts] + [(own, 0) for own in self._sampler_hosts]
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(*bundles[seat.host])
+        else:
+            options["label_selector"] = NOT_FOR_ENVIRONMENTS
         return options
 
     def grant(self, seat: Seat, rank: Rank | None = None) -> Grant:
@@ -198,9 +219,18 @@ class Reservation:
                 raise HostsFailed(f"{name_of(gone[0].node)} went before the learner had started.", gone)
             await asyncio.sleep(0.2)
 
+    def _staying_nodes(self) -> list[Node]:
+        """Returns the live nodes that have had no notice, or all of them if every one has."""
+        nodes: list[Node] = list(live_nodes())
+        draining = draining_nodes()
+        return [node for node in nodes if node["NodeID"] not in draining] or nodes
+
     def _describe_cluster(self) -> str:
-        resource = self._plan.chip.resource
-        return f"{describe(live_nodes())}; {ray.available_resources().get(resource, 0):g} {resource}s are free"
+        nodes, resource = live_nodes(), self._plan.chip.resource
+        state = f"{describe(nodes)}; {ray.available_resources().get(resource, 0):g} {resource}s are free"
+        if self._plan.environments:
+            state += f"; nodes that are labelled for environments: {sum(map(is_for_environments, nodes))}"
+        return state
 
     async def _reserve_slice(self, whole: Slice) -> list[_Host]:
         selector = _selector(whole, "samplers")
@@ -253,7 +283,7 @@ class Reservation:
         return await self._receive(asked, f"all hosts of {name}")
 
     def _ask(
-        self, bundles: list[Any], selectors: list[dict[str, str]] | None, strategy: str = "STRICT_SPREAD"
+        self, bundles: list[Any], selectors: list[dict[str, str]], strategy: str = "STRICT_SPREAD"
     ) -> PlacementGroup:
         self._groups.append(placement_group(bundles, strategy, bundle_label_selector=selectors))
         return self._groups[-1]

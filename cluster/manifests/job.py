@@ -1,4 +1,4 @@
-"""A run as Kubernetes sees it: a head, and one or two groups of TPU pods."""
+"""A run as Kubernetes sees it: a head, one or two groups of TPU pods, and perhaps CPU pods for environments."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from cluster.chips import Slice
 from cluster.manifests.options import Capacity, Options, short_hash
-from cluster.nodes import ACCELERATOR, OFFERS, ROLE, TOPOLOGY
+from cluster.nodes import ACCELERATOR, ENVIRONMENTS, OFFERS, ROLE, TOPOLOGY
 from cluster.plan.hardware import Hardware
 from cluster.plan.layout import Layout
 from cluster.plan.needs import HostNeeds
@@ -22,6 +22,8 @@ LEASE_HOURS = 168
 """The default of `--lease-hours`. It is seven days, the longest that GKE grants."""
 SAMPLER_GROWTH = 4
 """Without `--max-samplers`, the samplers' group may grow to this many times its planned hosts."""
+ENVIRONMENT_GROWTH = 4
+"""The same for the environments' group, without `--max-environments`."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,20 @@ class Workers:
 
 
 @dataclass(frozen=True)
+class EnvironmentPods:
+    """The group of CPU pods for the environment role. Each pod holds one actor."""
+
+    count: int
+    most: int
+    """The number of pods that the group may grow to."""
+    needs: HostNeeds
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {ROLE: ENVIRONMENTS}
+
+
+@dataclass(frozen=True)
 class Job:
     name: str
     options: Options
@@ -60,6 +76,12 @@ class Job:
     files: Mapping[str, bytes] = field(default_factory=dict)
     requirements: str | None = None
     """The name of the file in `files` that lists packages to install."""
+    environments: EnvironmentPods | None = None
+
+    @property
+    def environment_account(self) -> str:
+        """The name of the service account that the manifest makes for the environments' pods."""
+        return f"{self.name}-{ENVIRONMENTS}"
 
     @property
     def entrypoint(self) -> str:
@@ -98,6 +120,8 @@ class Job:
         offers = {"accelerator": main.slice.chip.name, "topology": main.slice.topology}
         for group in samplers:
             offers |= {"sampler_topology": group.slice.topology, "sampler_hosts": str(group.most)}
+        if self.environments:
+            offers[ENVIRONMENTS] = str(self.environments.most)
         return {OFFERS[name]: value for name, value in offers.items()}
 
     def metadata(self, name: str | None = None) -> Object:
@@ -134,8 +158,7 @@ def worker_groups(hardware: Hardware, layout: Layout, needs: Sequence[HostNeeds]
         return [learner]
 
     count, hosts = len(layout.samplers), layout.sampler_hosts
-    # Kueue admits a job of one size, and a JobSet has no autoscaler.
-    fixed = options.kind == "jobset" or options.queued
+    fixed = options.has_fixed_size
     if options.max_samplers and (fixed or options.max_samplers < count):
         raise PacelineError(
             f"--max-samplers must be at least cluster.samplers ({count}), and needs a RayJob or RayCluster outside "
@@ -161,6 +184,17 @@ def worker_groups(hardware: Hardware, layout: Layout, needs: Sequence[HostNeeds]
     # Kueue merges the two into one request only if they ask for exactly the same.
     both = _largest([learner.needs, samplers.needs])
     return [replace(learner, needs=both), replace(samplers, needs=both)]
+
+
+def environment_pods(count: int, needs: HostNeeds, options: Options) -> EnvironmentPods:
+    if options.max_environments and (options.has_fixed_size or options.max_environments < count):
+        raise PacelineError(
+            f"--max-environments must be at least cluster.environments ({count}), and needs a RayJob or RayCluster "
+            "outside a queue. Raise it, or leave it out."
+        )
+    if options.has_fixed_size:
+        return EnvironmentPods(count, count, needs)
+    return EnvironmentPods(count, options.max_environments or ENVIRONMENT_GROWTH * count, needs)
 
 
 def _reservation(options: Options, capacity: Capacity) -> str | None:

@@ -3,8 +3,10 @@
 from importlib.metadata import version
 
 from cluster.manifests.capacity import POOL_LABEL, needs_pool_label
-from cluster.manifests.job import Job, Object, Workers
-from cluster.manifests.pods import HEAD_OBJECT_STORE, UNPRIVILEGED, head_pod, submitter_pod, worker_pod
+from cluster.manifests.job import EnvironmentPods, Job, Object, Workers
+from cluster.manifests.pods import HEAD_OBJECT_STORE, UNPRIVILEGED, environment_pod, head_pod, submitter_pod, worker_pod
+from cluster.nodes import ENVIRONMENTS
+from cluster.plan.environments import ENVIRONMENT_CPUS
 
 IDLE_S = 180
 """The autoscaler removes a pod that has been idle for this long."""
@@ -40,6 +42,8 @@ def ray_cluster(job: Job) -> Object:
 def _cluster(job: Job, from_zero: bool) -> Object:
     spec: Object = {"rayVersion": version("ray"), "authOptions": {"mode": "token"}}
     groups = [_group(job, workers, from_zero) for workers in job.workers]
+    if job.environments:
+        groups.append(_environment_group(job, job.environments, from_zero))
     if any(group["minReplicas"] < group["maxReplicas"] for group in groups):
         spec["enableInTreeAutoscaling"] = True
         # By default the autoscaler deletes a pod that has been pending for an hour, whatever the job would wait.
@@ -62,14 +66,7 @@ def _cluster(job: Job, from_zero: bool) -> Object:
 
 def _group(job: Job, workers: Workers, from_zero: bool) -> Object:
     """Returns KubeRay's worker group for these pods. Each of its replicas is one whole slice."""
-    if from_zero:
-        least = 0
-    elif job.queue:
-        least = workers.slices
-    else:
-        # A RayJob starts only when all its replicas run, and one host of samplers is enough to train. The driver
-        # asks the autoscaler for the others.
-        least = 1
+    least = _least_replicas(job, workers.slices, from_zero)
     pod = worker_pod(job, workers)
     if needs_pool_label(workers):
         pod["spec"]["nodeSelector"][POOL_LABEL] = workers.capacity
@@ -83,6 +80,30 @@ def _group(job: Job, workers: Workers, from_zero: bool) -> Object:
         "rayStartParams": {"object-store-memory": str(workers.needs.object_store)},
         "template": pod,
     }
+
+
+def _environment_group(job: Job, group: EnvironmentPods, from_zero: bool) -> Object:
+    least = _least_replicas(job, group.count, from_zero)
+    return {
+        "groupName": ENVIRONMENTS,
+        "replicas": least,
+        "minReplicas": least,
+        "maxReplicas": group.most,
+        "numOfHosts": 1,
+        "labels": group.labels,
+        "rayStartParams": {"num-cpus": str(ENVIRONMENT_CPUS), "object-store-memory": str(group.needs.object_store)},
+        "template": environment_pod(job, group),
+    }
+
+
+def _least_replicas(job: Job, planned: int, from_zero: bool) -> int:
+    if from_zero:
+        return 0
+    if job.queue:
+        return planned
+    # A RayJob starts only when all its replicas run, and one of each group is enough to train. The driver asks the
+    # autoscaler for the others.
+    return 1
 
 
 def _longest_wait_s(job: Job) -> int:

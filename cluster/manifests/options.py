@@ -38,6 +38,10 @@ class Options:
     namespace: str | None = None
     service_account: str = "default"
     secret: str = "hf-secret"
+    environment_secret: str | None = None
+    environment_memory: int | None = None
+    """The memory of an environment's pod, in GiB."""
+    max_environments: int | None = None
     volume: str | None = None
     queue: str | None = None
     retries: int | None = None
@@ -68,6 +72,7 @@ class Options:
             "--namespace": self.namespace,
             "--service-account": self.service_account,
             "--secret": self.secret,
+            "--environment-secret": self.environment_secret,
             "--queue": self.queue,
             "--volume": self.volume and self.claim,
         }
@@ -83,6 +88,11 @@ class Options:
             raise PacelineError(f"--volume={self.volume} needs a folder of its own. Write it as my-claim:/mnt/data.")
 
     def _check_flags_apply(self) -> None:
+        if self.environment_secret == self.secret:
+            raise PacelineError(
+                "--environment-secret names the same Secret as --secret, which would give the run's credentials to the "
+                "environments. Put what the tools need in a Secret of its own."
+            )
         if self.lease_hours is not None and self.capacity != "flex-queued":
             raise PacelineError("--lease-hours is for --capacity flex-queued. Leave it out.")
         if self.retries is not None and self.kind == "raycluster":
@@ -126,6 +136,21 @@ class Options:
     def queued(self) -> bool:
         """Whether the job waits in one of Kueue's queues."""
         return bool(self.queue) or self.capacity == "flex-queued" or self.kind == "kueue"
+
+    @property
+    def has_fixed_size(self) -> bool:
+        """Whether no pods can be added. Kueue admits a job of one size, and a JobSet has no autoscaler."""
+        return self.kind == "jobset" or self.queued
+
+    @property
+    def environment_flags(self) -> list[str]:
+        """The flags that were given and apply only to a run with environments."""
+        values = {
+            "--environment-secret": self.environment_secret,
+            "--environment-memory": self.environment_memory,
+            "--max-environments": self.max_environments,
+        }
+        return [flag for flag, value in values.items() if value]
 
     @property
     def may_end_abruptly(self) -> bool:

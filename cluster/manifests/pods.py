@@ -3,11 +3,13 @@
 import base64
 import math
 import re
+from dataclasses import dataclass, replace
 
 from cluster.chips import GIB
 from cluster.manifests.capacity import cpu_placement, tpu_placement
-from cluster.manifests.job import Job, Object, Workers
+from cluster.manifests.job import EnvironmentPods, Job, Object, Workers
 from cluster.manifests.options import JOB_FOLDER, PACKAGES_FOLDER
+from cluster.plan.environments import ENVIRONMENT_CPUS
 
 USER = 1000
 """The id of the user that the Dockerfile creates."""
@@ -20,6 +22,16 @@ RAY_EXIT_S = 10
 KEY_LENGTH = 200
 """The most characters of a path that a ConfigMap's key keeps. Kubernetes allows 253."""
 UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+
+@dataclass(frozen=True)
+class _Access:
+    """What a pod is given besides the job's files."""
+
+    secrets: list[str]
+    """Every key of these Secrets becomes a variable."""
+    is_trusted: bool
+    """Whether the pod also gets the hub's token, the output folder and the volume."""
 
 
 def files_map(job: Job) -> Object:
@@ -36,10 +48,23 @@ def files_map(job: Job) -> Object:
     return config_map
 
 
+def environment_account(job: Job) -> Object:
+    """Returns a service account that has been granted nothing.
+
+    A pod that names no account gets `default`, which may be the run's own. Workload Identity would then give it the
+    run's bucket, even with no token mounted.
+    """
+    header = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": job.metadata(job.environment_account)}
+    return header | {"automountServiceAccountToken": False}
+
+
 def head_pod(job: Job) -> Object:
     """Returns the head's pod. It holds the driver and the job's state, so it always runs on an on-demand node."""
     resources = {"requests": {"cpu": "2", "memory": "8Gi"}, "limits": {"memory": "8Gi"}}
-    return _pod(job, "head", resources, HEAD_OBJECT_STORE, cpu_placement())
+    access = _access_of_the_run(job)
+    # The driver's start-up checks import the tools, and reset an environment. The run's own variables win.
+    access = replace(access, secrets=[*_access_of_environments(job).secrets, *access.secrets])
+    return _pod(job, "head", resources, HEAD_OBJECT_STORE, cpu_placement(), access)
 
 
 def submitter_pod(job: Job) -> Object:
@@ -60,7 +85,7 @@ def worker_pod(job: Job, workers: Workers) -> Object:
         "ephemeral-storage": _quantity(needs.disk + LOGS_BYTES),
     }
     resources = {"requests": requests | chips, "limits": chips}
-    pod = _pod(job, "worker", resources, needs.object_store, tpu_placement(workers))
+    pod = _pod(job, "worker", resources, needs.object_store, tpu_placement(workers), _access_of_the_run(job))
     if workers.role == "learner":
         # On SIGTERM, `ray start --block` marks its node as draining, and the driver saves. By default Kubernetes and
         # Ray each wait for only 30 seconds.
@@ -70,17 +95,43 @@ def worker_pod(job: Job, workers: Workers) -> Object:
     return pod
 
 
-def _pod(job: Job, name: str, resources: Object, object_store: int, placement: Object) -> Object:
+def environment_pod(job: Job, group: EnvironmentPods) -> Object:
+    """Returns the pod of one environment actor, which has the job's files and none of the run's credentials."""
+    needs = group.needs
+    memory = _quantity(needs.memory + _shared_memory(needs.object_store))
+    if job.options.environment_memory:
+        memory = f"{job.options.environment_memory}Gi"
+    # The limits protect the node's other pods from a runaway tool. The sandbox also sizes itself by that of the CPU.
+    limits = {"cpu": str(ENVIRONMENT_CPUS), "memory": memory}
+    resources = {"requests": limits | {"ephemeral-storage": _quantity(needs.disk + LOGS_BYTES)}, "limits": limits}
+    pod = _pod(job, "worker", resources, needs.object_store, cpu_placement(), _access_of_environments(job))
+    pod["spec"] |= {"serviceAccountName": job.environment_account, "automountServiceAccountToken": False}
+    return pod
+
+
+def _access_of_the_run(job: Job) -> _Access:
+    return _Access([job.options.secret], is_trusted=True)
+
+
+def _access_of_environments(job: Job) -> _Access:
+    secret = job.options.environment_secret
+    return _Access([secret] if secret else [], is_trusted=False)
+
+
+def _pod(job: Job, name: str, resources: Object, object_store: int, placement: Object, access: _Access) -> Object:
     options = job.options
     items = [{"key": key, "path": path} for key, path in _keys(job).items()]
     volumes: list[tuple[str, str, Object]] = [
         ("files", JOB_FOLDER, {"configMap": {"name": f"{job.name}-files", "items": items}}),
         ("shm", "/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": _quantity(_shared_memory(object_store))}}),
     ]
-    # `$$` is how a value keeps a `$` from Kubernetes' own expansion.
-    variables = {"PACELINE_OUTPUT_DIR": job.output_dir.replace("$", "$$"), "RAY_USAGE_STATS_ENABLED": "0"}
+    variables = {}
+    if access.is_trusted:
+        # `$$` is how a value keeps a `$` from Kubernetes' own expansion.
+        variables["PACELINE_OUTPUT_DIR"] = job.output_dir.replace("$", "$$")
+    variables["RAY_USAGE_STATS_ENABLED"] = "0"
     annotations = {}
-    if options.volume:
+    if options.volume and access.is_trusted:
         volumes.append(("volume", options.mount, {"persistentVolumeClaim": {"claimName": options.claim}}))
         # The claim may be for a bucket, which GKE mounts only with this annotation.
         annotations["gke-gcsfuse/volumes"] = "true"
@@ -88,16 +139,19 @@ def _pod(job: Job, name: str, resources: Object, object_store: int, placement: O
         volumes.append(("packages", PACKAGES_FOLDER, {"emptyDir": {}}))
         variables["PYTHONUSERBASE"] = PACKAGES_FOLDER
 
-    # The Secret is optional, so that without it the job fails with a message and gives its TPUs back. A pod that cannot
-    # start would hold them. Every key becomes a variable. GKE's own guides keep the hub's token in hf_api_token.
-    secret = {"name": options.secret, "optional": True}
-    token = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret | {"key": "hf_api_token"}}}
+    # A Secret is optional, so that without it the job fails with a message and gives its TPUs back. A pod that cannot
+    # start would hold them.
+    env: list[Object] = [{"name": key, "value": value} for key, value in variables.items()]
+    if access.is_trusted:
+        # GKE's own guides keep the hub's token in hf_api_token.
+        token = {"name": options.secret, "optional": True, "key": "hf_api_token"}
+        env.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}})
     container = {
         "name": name,
         "image": options.image,
         "workingDir": JOB_FOLDER,
-        "env": [*({"name": key, "value": value} for key, value in variables.items()), token],
-        "envFrom": [{"secretRef": secret}],
+        "env": env,
+        "envFrom": [{"secretRef": {"name": secret, "optional": True}} for secret in access.secrets],
         "resources": resources,
         "securityContext": UNPRIVILEGED,
         "volumeMounts": [{"name": volume, "mountPath": path} for volume, path, _ in volumes],

@@ -9,7 +9,7 @@ from cluster.manifests.job import Job, Object
 from cluster.manifests.jobset import job_set
 from cluster.manifests.kuberay import ray_cluster, ray_job
 from cluster.manifests.kueue import queue_set_up
-from cluster.manifests.pods import files_map
+from cluster.manifests.pods import environment_account, files_map
 from policy.base.errors import PacelineError
 
 MOST_BYTES = 250_000
@@ -37,6 +37,8 @@ def render(job: Job) -> str:
     kind = job.options.kind
     workloads = {"rayjob": ray_job, "raycluster": ray_cluster, "jobset": job_set}
     objects = queue_set_up(job) if kind == "kueue" else [files_map(job), workloads[kind](job)]
+    if job.environments and kind != "kueue":
+        objects.insert(0, environment_account(job))
     if max(map(_json_bytes, objects)) > MOST_BYTES:
         raise too_large()
     return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=1000)

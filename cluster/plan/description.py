@@ -7,6 +7,7 @@ from typing import Any
 
 from cluster.chips import GIB, counted
 from cluster.plan.compile import Compiled
+from cluster.plan.environments import environment_needs, episodes_of_each
 from cluster.plan.hardware import Hardware, asked
 from cluster.plan.layout import Layout, Seat
 from cluster.plan.memory import DeviceMemory
@@ -49,6 +50,7 @@ def as_record(workload: Workload, plan: Plan, compiled: Compiled | None) -> dict
             "vllm_memory_fraction": sizes.vllm_memory_fraction,
         },
         "scorers": plan.scorers,
+        "environments": _environments_record(workload, plan),
         "memory_bytes": {role: asdict(used) | {"peak": used.peak} for role, used in sizes.memory.items()},
         "step": {
             "prompts": workload.rl.prompts_per_step,
@@ -80,6 +82,11 @@ def as_text(workload: Workload, plan: Plan) -> str:
         f"A sampler decodes {counted(sizes.concurrent_episodes, 'episode')} at once, and its KV cache holds "
         f"{sizes.cache.episodes:,} of the greatest length.",
     ]
+    if environments := _environments_record(workload, plan):
+        lines.append(
+            f"Up to {counted(environments['open_episodes'], 'episode')} may be open at once. An environment actor "
+            f"needs about {gib(environments['memory_bytes'])} of memory beyond the hosts' figures, with the sandbox."
+        )
     return "\n".join(lines)
 
 
@@ -114,6 +121,8 @@ def seating(plan: Plan) -> Iterator[str]:
                 f"{counted(layout.sampler_devices, 'device')}{each}"
             )
         yield f"  host {host}: {'; '.join(parts)}"
+    if plan.environments:
+        yield f"  {counted(plan.environments, 'environment')} on CPUs, away from the chips if the cluster allows"
     if idle := idle_devices(plan.hardware, layout):
         yield f"  {idle}"
 
@@ -129,6 +138,17 @@ def idle_devices(hardware: Hardware, layout: Layout) -> str | None:
 
 def _seat_records(seats: tuple[Seat, ...]) -> list[dict[str, Any]]:
     return [{"host": seat.host, "chips": list(seat.chips)} for seat in seats]
+
+
+def _environments_record(workload: Workload, plan: Plan) -> dict[str, int] | None:
+    if not workload.env:
+        return None
+    each = episodes_of_each(workload.env, workload.open_episodes, plan.environments)
+    return {
+        "actors": plan.environments,
+        "open_episodes": min(workload.open_episodes, each * plan.environments),
+        "memory_bytes": environment_needs(each).memory,
+    }
 
 
 def _host_record(plan: Plan, host: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from cluster.plan.workload import Workload
 from policy.base.config import Dtype
 from policy.files.source import EXPORT_FILE_BYTES
 from policy.parameters import elements, parameters
+from rollout.engines.limits import EngineLimits, SamplerShape
 
 PROCESS_BYTES = {"cpu": GIB, "gpu": 4 * GIB, "tpu": 12 * GIB}
 """The memory that a learner's or a sampler's process needs for its libraries and the compiler."""
@@ -46,10 +47,25 @@ def unknown_needs(machine: Machine) -> HostNeeds:
     return HostNeeds(memory=third, object_store=third, disk=UNKNOWN_MODEL_DISK)
 
 
-def host_needs(workload: Workload, layout: Layout, host: int, dtype: Dtype, platform: Platform) -> HostNeeds:
+def paused_bytes(
+    workload: Workload, samplers: int, engine: EngineLimits, slots: int, dtype: Dtype, platform: Platform
+) -> int:
+    """Returns the memory in which a host's samplers keep the conversations that wait for their environments."""
+    if not (samplers and workload.env and workload.env.has_turns):
+        return 0
+    arch, new_tokens = workload.arch, workload.rollout.max_new_tokens
+    # On the host, the keys and values are whole, however many devices a sampler has.
+    shape = SamplerShape(arch, BYTES[dtype], 1, slots, workload.group_size, workload.longest_prompt, new_tokens)
+    return engine.paused_bytes(shape, samplers, workload.open_episodes, on_cpu=platform == "cpu")
+
+
+def host_needs(
+    workload: Workload, layout: Layout, host: int, dtype: Dtype, platform: Platform, paused: int
+) -> HostNeeds:
+    """`paused` is the host's `paused_bytes`."""
     ranks = len(layout.learner)
     snapshot = elements(workload.arch) * BYTES[dtype]
-    memory = _processes_on(layout, host) * PROCESS_BYTES[platform]
+    memory = _processes_on(layout, host) * PROCESS_BYTES[platform] + paused
     disk = DISK_ALLOWANCE
     if host < ranks:
         memory += _staging_bytes(workload, ranks, dtype)

@@ -1,21 +1,20 @@
 """Resolves every `auto` into one frozen plan, and refuses what cannot work."""
 
-import math
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from cluster.chips import GIB, Chip
+from cluster.plan.environments import count_environments
 from cluster.plan.hardware import Hardware
 from cluster.plan.layout import (
     AWAY_FROM_CHIPS,
-    EPISODES_PER_ENVIRONMENT,
     Layout,
     Seat,
     lay_out,
     preferred_sampler_sizes,
 )
 from cluster.plan.memory import DeviceMemory
-from cluster.plan.needs import HostNeeds, host_needs, usable_memory
+from cluster.plan.needs import HostNeeds, host_needs, paused_bytes, usable_memory
 from cluster.plan.sizing import Sizes, choose_sizes
 from cluster.plan.workload import Workload
 from policy.base.config import Dtype, unless_auto
@@ -87,17 +86,14 @@ def _make_plan(workload: Workload, hardware: Hardware) -> Plan:
     _check_learner(workload, hardware, layout)
     _check_samplers(workload, hardware, layout, limits)
     sizes = choose_sizes(workload, hardware, layout, limits, dtype)
-    needs = tuple(host_needs(workload, layout, host, dtype, platform) for host in range(layout.hosts))
-    environments = count_environments(workload, platform)
-    return Plan(hardware, layout, workload.cluster.scorers, dtype, engine, sizes, needs, environments)
-
-
-def count_environments(workload: Workload, platform: str) -> int:
-    """Returns the number of environment actors, which is 0 in a run that has no use for them."""
-    if not workload.env:
-        return 0
-    enough = 1 if platform == "cpu" else math.ceil(workload.open_episodes / EPISODES_PER_ENVIRONMENT)
-    return unless_auto(workload.cluster.environments, enough)
+    needs = []
+    for host in range(layout.hosts):
+        paused = paused_bytes(
+            workload, layout.samplers_by_host[host], limits, sizes.concurrent_episodes, dtype, platform
+        )
+        needs.append(host_needs(workload, layout, host, dtype, platform, paused))
+    environments = count_environments(workload.cluster, workload.open_episodes, platform) if workload.env else 0
+    return Plan(hardware, layout, workload.cluster.scorers, dtype, engine, sizes, tuple(needs), environments)
 
 
 def check_fit(workload: Workload, plan: Plan) -> None:

@@ -35,6 +35,8 @@ LAYOUTS: list[Changes] = [
     for placement, devices in itertools.product(("auto", "fused"), ("auto", 1, 2, 4, 8))
 ]
 LARGEST_TPU = CHIPS["tpu7x"]
+SHORTEST_PROMPT = 64
+"""No lower `data.max_prompt_tokens` is suggested."""
 
 
 def checked_plan(workload: Workload, hardware: Hardware) -> Plan:
@@ -44,7 +46,7 @@ def checked_plan(workload: Workload, hardware: Hardware) -> Plan:
         if workload.cluster.check_memory:
             check_fit(workload, plan)
     except PacelineError as error:
-        raise PacelineError(f"{error}{_advice(workload, hardware)}") from None
+        raise PacelineError(f"{error}{_advice(workload, hardware)}{_shorter_prompts(workload, hardware)}") from None
     return plan
 
 
@@ -59,6 +61,20 @@ def _advice(workload: Workload, hardware: Hardware) -> str:
             return f"\nThis change works: {' '.join(words)}"
     if hardware.slice:
         return "\nNo other layout fits either. Use a smaller model, or shorter prompts and answers."
+    return ""
+
+
+def _shorter_prompts(workload: Workload, hardware: Hardware) -> str:
+    """Returns a line to add to the error message, if the room that is kept for `reset` is what does not fit."""
+    if not (workload.env and workload.env.factory):
+        return ""
+    tokens = workload.longest_prompt
+    while (tokens := tokens // 2) >= SHORTEST_PROMPT:
+        if _works(replace(workload, longest_prompt=tokens), hardware, {}):
+            return (
+                "\nWith env.factory, every prompt gets room for data.max_prompt_tokens. If yours are short enough, "
+                f"this change alone works: data.max_prompt_tokens={tokens}"
+            )
     return ""
 
 

@@ -11,6 +11,16 @@ from policy.families.architecture import Architecture
 from rollout.config import EnvConfig, RolloutConfig
 
 
+def episodes_within_lag(rl: RLConfig) -> int:
+    """Returns how many training episodes `rl.max_lag` allows to be under way at once."""
+    return rl.prompts_per_step * rl.group_size * (rl.max_lag + 1)
+
+
+def most_open_episodes(env: EnvConfig, rl: RLConfig, group_size: int) -> int:
+    """Returns `env.concurrent_episodes` as a number. `group_size` is an evaluation's, if the work is one."""
+    return unless_auto(env.concurrent_episodes, max(episodes_within_lag(rl), group_size))
+
+
 @dataclass(frozen=True)
 class Workload:
     arch: Architecture
@@ -44,10 +54,7 @@ class Workload:
     @property
     def open_episodes(self) -> int:
         """The most episodes that the run would have open in its environments at once, if they had the room."""
-        if not self.env:
-            return 0
-        of_training = self.rl.prompts_per_step * self.rl.group_size * (self.rl.max_lag + 1)
-        return unless_auto(self.env.concurrent_episodes, max(of_training, self.group_size))
+        return most_open_episodes(self.env, self.rl, self.group_size) if self.env else 0
 
     @property
     def group_size(self) -> int:

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cluster.config import WAIT_MINUTES
-from cluster.manifests.job import Job, worker_groups
+from cluster.manifests.job import EnvironmentPods, Job, environment_pods, worker_groups
 from cluster.manifests.options import Options, object_name
 from cluster.manifests.render import render
 from cluster.plan.description import idle_devices
+from cluster.plan.environments import count_environments, environment_needs, episodes_of_each
 from cluster.plan.hardware import Hardware, declared_hardware
 from cluster.plan.layout import Layout, lay_out_without_model
 from cluster.plan.needs import HostNeeds, unknown_needs
 from cluster.plan.remedy import checked_plan
+from cluster.plan.workload import most_open_episodes
 from learner.config import CheckpointConfig
 from paceline.deploy.bundle import Bundle
 from paceline.deploy.reminders import remind
@@ -42,7 +44,7 @@ def make_manifests(config: Config, options: Options, includes: Sequence[str], re
         log.warning(f"{idle}. You pay for them too: `paceline plan` shows which role runs on which host.")
     workers = tuple(worker_groups(hardware, layout, needs, options))
     name = f"{config.run_name}-doctor" if options.doctor else config.run_name
-    job = Job(object_name(name), options, workers)
+    job = Job(object_name(name), options, workers, environments=_environment_pods(config, options))
     if options.kind == "kueue":
         if not (options.queue or options.capacity == "flex-queued"):
             log.warning(f"A job goes through this queue only with --queue {job.queue}.")
@@ -78,6 +80,16 @@ def _layout_and_needs(config: Config, hardware: Hardware, options: Options) -> t
         kinds = map(hardware.slice_of_host, range(layout.hosts))
         return layout, [unknown_needs(kind.machine) for kind in kinds if kind and kind.machine]
     return plan.layout, plan.needs
+
+
+def _environment_pods(config: Config, options: Options) -> EnvironmentPods | None:
+    if not config.has_environments:
+        if flags := options.environment_flags:
+            raise PacelineError(f"{flags[0]} is for a run with env.tools, env.factory or unit_tests. Leave it out.")
+        return None
+    open_episodes = most_open_episodes(config.env, config.rl, config.rl.group_size)
+    count = count_environments(config.cluster, open_episodes, "tpu")
+    return environment_pods(count, environment_needs(episodes_of_each(config.env, open_episodes, count)), options)
 
 
 def _lasting_output(config: Config, options: Options) -> str:

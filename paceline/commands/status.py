@@ -15,17 +15,25 @@ from policy.base.errors import PacelineError
 def scale(run: str, arguments: list[str], address: str | None) -> None:
     counts = {}
     for argument in arguments:
-        if not (match := re.fullmatch(r"(?:cluster\.)?(samplers|scorers)=([0-9]{1,9})", argument)):
+        if not (match := re.fullmatch(r"(?:cluster\.)?(samplers|scorers|environments)=([0-9]{1,9})", argument)):
             raise PacelineError(
-                f"A live run cannot take {argument}. Write samplers=N or scorers=N, after the run's name."
+                f"A live run cannot take {argument}. Write samplers=N, scorers=N or environments=N, after the run's "
+                "name."
             )
         if not 1 <= int(match[2]) <= MOST_SAMPLERS:
             raise PacelineError(f"{argument} is not allowed. Use 1 to {MOST_SAMPLERS}.")
         counts[match[1]] = int(match[2])
     status = ask(run, counts, address)
+    # The driver may be of a release that knows no environments, and then it has ignored their number.
+    environments = status.get("environments")
+    if "environments" in counts and not environments:
+        raise PacelineError(f"{status['name']} has no environments.")
+    roles = [counted(status["samplers"], "sampler"), counted(status["scorers"], "scorer")]
+    if environments:
+        roles.append(counted(environments, "environment"))
     print(
-        f"{status['name']} is going to {counted(status['samplers'], 'sampler')} and "
-        f"{counted(status['scorers'], 'scorer')}. It trains on with those that are ready: see `paceline status`."
+        f"{status['name']} is going to {', '.join(roles[:-1])} and {roles[-1]}. "
+        "It trains on with those that are ready: see `paceline status`."
     )
 
 

@@ -90,7 +90,7 @@ class Bundle:
             if redact(text) != text or SECRET.search(text) or ENV_FILE.search(path):
                 raise PacelineError(
                     f"{path} seems to hold a secret, which the manifest would show. Put the secret in the Kubernetes "
-                    "Secret that --secret names, and read it from the environment."
+                    "Secret that --secret names, or for a tool --environment-secret, and read it from a variable."
                 )
 
     def _pods_can_read(self, name: str) -> bool:
@@ -107,9 +107,27 @@ class Bundle:
         if config.data.chat_template and os.path.isfile(os.path.expanduser(config.data.chat_template)):
             data["chat_template"] = self._take(config.data.chat_template)
         rewards = {"functions": [str(self._take_code(code)) for code in config.rewards.parsed_functions]}
-        return config.model_copy(
-            update={"data": config.data.model_copy(update=data), "rewards": config.rewards.model_copy(update=rewards)}
-        )
+        env: dict[str, object] = {"tools": [self._take_for_environments(tool) for tool in config.env.parsed_tools]}
+        if factory := config.env.parsed_factory:
+            env["factory"] = self._take_for_environments(factory)
+        sections = {
+            "data": config.data.model_copy(update=data),
+            "rewards": config.rewards.model_copy(update=rewards),
+            "env": config.env.model_copy(update=env),
+        }
+        return config.model_copy(update=sections)
+
+    def check_environments_can_read(self, code: UserCode) -> None:
+        """Refuses a file that runs in the environment role, and lies where only the run's other pods can read it."""
+        if code.kind is Kind.FILE and self._pods_can_read(code.place):
+            raise PacelineError(
+                f"{code.setting}: {code} runs on the environments' pods, which have neither the --volume nor the "
+                "run's bucket. Name a copy on this machine, and it will travel with the job."
+            )
+
+    def _take_for_environments(self, code: UserCode) -> str:
+        self.check_environments_can_read(code)
+        return str(self._take_code(code))
 
     def _take(self, name: str) -> str:
         """Adds a file, folder or glob, and returns its name in the job. Any other name, such as a hub id, is kept."""

@@ -22,6 +22,8 @@ from paceline.settings.config import Config
 from policy.base.environment import keep_off_accelerators, temporary_environment
 from policy.base.episodes import Prompt
 from policy.base.errors import PacelineError, Unreachable
+from rollout.config import UNIT_TESTS
+from rollout.environments.rewards import takes_environments
 from rollout.rewards.functions import parameters_of
 from rollout.rewards.scorer import Scorer
 from rollout.rewards.trial import judge_trial, trial_group
@@ -37,12 +39,12 @@ def check_job(bundle: Bundle, options: Options) -> None:
         keep_off_accelerators()
         bundle.write(Path(copy))
         try:
-            _check(bundle.config, options, has_requirements=bool(bundle.requirements))
+            _check(bundle, options)
         except PacelineError as error:
             # The message must name the user's files, and not their temporary copies.
             message = str(error).replace(f"{Path.cwd()}/", "").replace(str(Path.cwd()), str(users_folder))
             if "FileNotFoundError" in message:
-                message += " A file that a reward reads must be given with --include."
+                message += " A file that a reward or a tool reads must be given with --include."
             raise PacelineError(message) from None
 
 
@@ -60,18 +62,27 @@ class _LoadIfReachable:
                     raise Unreachable(f"{path} is on the --volume.")
             return load()
         except PacelineError as error:
-            will_be_installed = self.has_requirements and isinstance(error.__cause__, ModuleNotFoundError)
+            # Tools are imported in another process, from which an error comes without its cause.
+            is_missing = isinstance(error.__cause__, ModuleNotFoundError) or "ModuleNotFoundError" in str(error)
+            will_be_installed = self.has_requirements and is_missing
             if not (isinstance(error, Unreachable) or will_be_installed):
                 raise
             log.warning(f"{what} cannot be checked from here. {error}")
             return None
 
 
-def _check(config: Config, options: Options, has_requirements: bool) -> None:
+def _check(bundle: Bundle, options: Options) -> None:
+    config, has_requirements = bundle.config, bool(bundle.requirements)
     try_load = _LoadIfReachable(options, has_requirements)
-    checked = check_inputs(config, ScriptObjects(), try_load=try_load)
-    if checked.functions:
-        _try_rewards(config, checked, has_requirements)
+    checked = check_inputs(config, ScriptObjects(), try_load=try_load, missing_packages=has_requirements)
+    of_scorers = []
+    for code in checked.functions:
+        if _runs_in_environments(config, code):
+            bundle.check_environments_can_read(code)
+        else:
+            of_scorers.append(code)
+    if of_scorers:
+        _try_rewards(config, checked, of_scorers, has_requirements)
     if options.doctor:
         # The doctor resumes nothing, so a run of the same name is no obstacle.
         return
@@ -82,16 +93,22 @@ def _check(config: Config, options: Options, has_requirements: bool) -> None:
     try_load("output_dir", paths, partial(_check_resume, config))
 
 
-def _try_rewards(config: Config, checked: CheckedInputs, has_requirements: bool) -> None:
-    """Calls each reward that could be imported, on a made-up answer."""
+def _runs_in_environments(config: Config, reward: UserCode) -> bool:
+    """This asks the function itself, since the environment may not have been within reach."""
+    return str(reward) == UNIT_TESTS or bool(config.env.factory and takes_environments(reward))
+
+
+def _try_rewards(config: Config, checked: CheckedInputs, functions: Sequence[UserCode], has_requirements: bool) -> None:
+    """Calls each of the functions on a made-up answer, as a scorer would."""
     # Some functions may have been skipped, and then the weights no longer match them.
-    rewards = config.rewards.model_copy(update={"functions": list(map(str, checked.functions)), "weights": None})
+    rewards = config.rewards.model_copy(update={"functions": list(map(str, functions)), "weights": None})
     tokenizer = checked.tokenizer.backend_tokenizer.to_str()
-    setup = scorer_setup(config.model_copy(update={"rewards": rewards}), tokenizer, checked.functions)
-    train = checked.prompts.get("data.train")
-    prompt = train[0] if train else _made_up_prompt(checked.functions)
+    setup = scorer_setup(config.model_copy(update={"rewards": rewards}), tokenizer, functions)
+    # Without data.train, an environment makes each prompt, and the one row that stands for them all is empty.
+    train = checked.prompts.get("data.train") if config.data.train else None
+    prompt = train[0] if train else _made_up_prompt(functions)
     with closing(Scorer(setup)) as scorer:
-        (scored,) = scorer.score([trial_group(prompt, tokenizer)], step=0, at_once=1)
+        (scored,) = scorer.score([trial_group(prompt, tokenizer, config.env.has_turns)], step=0, at_once=1)
     judge_trial(scored, real_row=bool(train), missing_packages=has_requirements)
 
 

@@ -65,6 +65,7 @@ def setups_for(config: Config, workload: Workload, plan: Plan) -> Setups:
         concurrent_episodes=plan.sizes.concurrent_episodes,
         vllm_memory_fraction=plan.sizes.vllm_memory_fraction,
         seed=config.seed,
+        has_turns=config.env.has_turns,
     )
     return Setups(learner, sampler, scorer=None)
 

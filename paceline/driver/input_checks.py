@@ -71,8 +71,12 @@ def check_inputs(
     revision: str | None = None,
     training: bool = True,
     try_load: TryLoad = _always_load,
+    missing_packages: bool = False,
 ) -> CheckedInputs:
-    """Loads and checks each part, the quickest first. `revision` is the model's commit on the hub, if it is fixed."""
+    """Loads and checks each part, the quickest first. `revision` is the model's commit on the hub, if it is fixed.
+
+    `missing_packages` says that the run will have packages which this machine lacks.
+    """
     config.check_complete()
     functions = _import_rewards(config, objects, try_load)
     rows = _open_sources(config, objects, training, try_load)
@@ -106,7 +110,7 @@ def check_inputs(
             eval_samples=config.eval.samples,
             open_episodes=max(workload_for(config, model.architecture, longest).open_episodes, config.eval.samples),
         )
-        try_environment(setup, next(iter(prompts.values()))[0])
+        try_environment(setup, next(iter(prompts.values()))[0], missing_packages)
     return CheckedInputs(functions, model, tokenizer, prompts, setup, stops, longest)
 
 

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import psutil
 
+from cluster.chips import counted
 from cluster.hosts.connect import on_kubernetes
 from cluster.hosts.object_store import check_object_store
-from cluster.nodes import Node
+from cluster.nodes import Node, most_environments
+from cluster.plan.environments import ACTOR_BYTES
 from cluster.plan.hardware import Hardware, check_available, declared_hardware, find_hardware
 from cluster.plan.planner import Plan, check_fit, gib, make_plan
 from cluster.plan.remedy import checked_plan
@@ -53,27 +55,41 @@ def plan_for_chips(workload: Workload, nodes: Sequence[Node], private: bool, gro
     hardware = find_hardware(workload.cluster, nodes)
     plan = checked_plan(workload, _on_this_machine(hardware) if private else hardware)
     check_available(hardware, plan.layout.sampler_hosts, nodes, not private and _may_join(workload, grows))
+    _check_environment_pods(plan, nodes)
     engine_limits(plan.engine).check_installed()
     return plan
 
 
 def rescaled(workload: Workload, old: Plan, nodes: Sequence[Node], grows: bool) -> Plan:
-    """Returns a live run's plan with other numbers of samplers and scorers. It refuses those that could never come."""
+    """Returns a live run's plan with other numbers of actors. It refuses those that could never come."""
+    if not workload.env and workload.cluster.environments != "auto":
+        raise PacelineError("This run has no environments, since it has no env.tools, env.factory or unit_tests.")
     if workload.rollout.preferred_tensor_parallel:
         # The running samplers keep their size, even if more of them would fit at a smaller one.
         workload = workload.changed({"rollout.tensor_parallel": old.layout.sampler_devices})
     plan = make_plan(workload, old.hardware)
-    if len(plan.layout.samplers) > len(old.layout.samplers) or plan.scorers > old.scorers:
+    _check_environment_pods(plan, nodes)
+    has_more_samplers = len(plan.layout.samplers) > len(old.layout.samplers)
+    if has_more_samplers or plan.scorers > old.scorers or plan.environments > old.environments:
         check_available(plan.hardware, plan.layout.sampler_hosts, nodes, _may_join(workload, grows))
         if workload.cluster.check_memory:
             check_fit(workload, plan)
-            needed = sum(host.memory for host in plan.needs)
+            needed = sum(host.memory for host in plan.needs) + plan.environments * ACTOR_BYTES
             held = sum(node["Resources"].get(kind, 0) for node in nodes for kind in ("memory", "object_store_memory"))
             if plan.chip.platform == "cpu" and not grows and needed > held:
                 raise PacelineError(
                     f"So many processes need about {gib(needed)} of memory, and Ray has {gib(held)}. Ask for fewer."
                 )
     return plan
+
+
+def _check_environment_pods(plan: Plan, nodes: Sequence[Node]) -> None:
+    most = most_environments(nodes)
+    if most and plan.environments > most:
+        raise PacelineError(
+            f"{plan.environments} environments need a pod each, and this cluster can have {counted(most, 'such pod')}. "
+            f"Use cluster.environments={most}, or make the manifests again with more cluster.environments."
+        )
 
 
 def _may_join(workload: Workload, grows: bool) -> bool:

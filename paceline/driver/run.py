@@ -133,7 +133,9 @@ class Driver:
             return
         trial = trial_group(self._inputs.train[0], self._inputs.tokenizer, self._config.env.has_turns)
         hang_s = self._config.cluster.hang_s
-        judge_trial(await score_once(self._runtime, self._inputs.scorer_setup, trial, hang_s), real_row=True)
+        scored = await score_once(self._runtime, self._inputs.scorer_setup, trial, hang_s)
+        # Without data.train, an environment makes each prompt, and the trial's is empty.
+        judge_trial(scored, real_row=bool(self._config.data.train))
 
     def _is_moving(self) -> bool:
         return self._attempt is None or self._attempt.is_moving()

@@ -15,7 +15,11 @@ def status_of(
     config: Config, folder: str, progress: Progress, plan: LivePlan, pipeline: Pipeline | None, runtime: Runtime
 ) -> dict[str, Any]:
     layout = plan.current.layout
-    counts = {"samplers": len(layout.samplers), "scorers": plan.current.scorers}
+    counts = {
+        "samplers": len(layout.samplers),
+        "scorers": plan.current.scorers,
+        "environments": plan.current.environments,
+    }
     return {
         **counts,
         "name": config.run_name,

@@ -95,5 +95,8 @@ class EngineLimits(Protocol):
     def memory(self, shape: SamplerShape) -> EngineMemory:
         """Estimates what the engine needs on each device."""
 
+    def paused_bytes(self, shape: SamplerShape, samplers: int, conversations: int, on_cpu: bool) -> int:
+        """Returns the most host memory that so many samplers take together, for conversations between two turns."""
+
     def choose_cache(self, shape: SamplerShape, budget: CacheBudget, settings: RolloutConfig) -> KvCache:
         """Returns the cache that the engine will allocate. It may exceed the budget, and then the plan does not fit."""

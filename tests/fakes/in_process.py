@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from ray.exceptions import ActorDiedError, RayTaskError
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from actors.clock import now
 from cluster.hosts.reservation import Reservation
@@ -17,10 +17,15 @@ from learner.saves import MARKER
 from learner.setup import Update
 from policy.base.episodes import Episode, Group
 
+HEAD = {"NodeID": "a" * 56, "NodeManagerHostname": "head", "Resources": {"CPU": 64, "memory": 1 << 40}, "Labels": {}}
+
 
 class InProcessHosts(Reservation):
     async def reserve(self):
         """A test's process is all the hardware that there is."""
+
+    def _staying_nodes(self):
+        return [HEAD]
 
     def _describe_cluster(self):
         return "no more hosts"
@@ -75,8 +80,7 @@ class InProcessRuntime:
         return bool(self.gone.intersection(nodes))
 
     def live_nodes(self):
-        resources = {"CPU": 64, "memory": 1 << 40}
-        return [{"NodeID": "head", "NodeManagerHostname": "head", "Resources": resources, "Labels": {}}]
+        return [HEAD]
 
     def draining_nodes(self):
         return self.draining
@@ -131,6 +135,9 @@ class Sampler(Actor):
         await asyncio.sleep(self.load_s)
         self.version = parts[0][0]
 
+    async def check(self):
+        """Its engine never fails."""
+
     async def sample(self, order):
         self.held += 1
         self.notes["orders"].append(SimpleNamespace(ticket=order.ticket, sampler=self.index, held=self.held, at=now()))
@@ -139,6 +146,40 @@ class Sampler(Actor):
             await asyncio.sleep(self.answer_s)
         self.held -= 1
         return Group(order.ticket, order.prompt, (episode,) * order.group_size)
+
+
+class Environment(Actor):
+    """Each group takes two turns on its sampler, with a tool call of `tool_s` between them."""
+
+    tool_s = 1.0
+
+    async def start(self, setup, serial):
+        self.open_episodes = 0
+
+    async def play(self, order, sampler, steps_done):
+        self.open_episodes += order.group_size
+        in_all = sum(getattr(actor, "open_episodes", 0) for actor in self.runtime.alive(Environment))
+        self.notes["plays"].append(
+            SimpleNamespace(
+                ticket=order.ticket,
+                environment=self.index,
+                episodes=order.group_size,
+                open_here=self.open_episodes,
+                open_in_all=in_all,
+            )
+        )
+        try:
+            first = await self.runtime.send(sampler, "sample", order).future()
+            await asyncio.sleep(self.tool_s)
+            await self.runtime.send(sampler, "sample", order).future()
+            return first
+        except RayError:
+            return None
+        finally:
+            self.open_episodes -= order.group_size
+
+    async def close(self):
+        """It has no processes."""
 
 
 class Scorer(Actor):
@@ -212,4 +253,4 @@ class Fused(Learner, Sampler):
         self.version = self.learned
 
 
-ROLES = {"learner": Learner, "sampler": Sampler, "scorer": Scorer, "fused": Fused}
+ROLES = {"learner": Learner, "sampler": Sampler, "scorer": Scorer, "fused": Fused, "environment": Environment}

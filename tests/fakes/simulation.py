@@ -13,9 +13,29 @@ from paceline.driver.run import Driver
 from paceline.driver.watchdog import Watchdog
 from paceline.runs.folder import RunFolder
 from paceline.runs.log import RunLog
+from rollout.environments.kinds import EnvironmentCode
+from rollout.environments.setup import EnvironmentSetup
 from tests.fakes.in_process import ROLES, InProcessRuntime
 from tests.fakes.simulated_time import run_simulated
 from tests.runs import metrics
+
+
+def _environment_setup(config, workload):
+    """It has the limits that the driver reads, and no code, since the fake role runs none."""
+    return EnvironmentSetup(
+        env=config.env,
+        rewards=config.rewards,
+        compat=None,
+        code=EnvironmentCode(),
+        kinds={},
+        dialect=None,
+        tokenizer="",
+        longest_prompt=workload.longest_prompt,
+        steps=config.steps,
+        group_size=config.rl.group_size,
+        eval_samples=config.eval.samples,
+        open_episodes=max(workload.open_episodes, config.eval.samples),
+    )
 
 
 class Simulation:
@@ -35,6 +55,8 @@ class Simulation:
         scorer_setup = replace(self._inputs.scorer_setup, rewards=config.rewards, has_async=self.has_async)
         inputs = replace(self._inputs, config=config, scorer_setup=scorer_setup, held_out=held_out)
         workload = workload_for(config, inputs.model.architecture, inputs.longest_prompt)
+        if config.has_environments:
+            inputs = replace(inputs, environment_setup=_environment_setup(config, workload))
         plan = LivePlan(workload, checked_plan(workload, paper_hardware(config)), self.runtime)
 
         async def main():

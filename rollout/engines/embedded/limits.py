@@ -1,10 +1,12 @@
 """What the embedded engine can do and how much memory it needs. The planner reads this, so it must not import JAX."""
 
+import math
+
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
 from policy.parameters import elements, parameters
 from rollout.config import RolloutConfig
-from rollout.engines.embedded.tiling import PREFILL_CHUNK, choose_tiling
+from rollout.engines.embedded.tiling import PAGE_SIZE, PAUSED_CACHES, PREFILL_CHUNK, choose_tiling
 from rollout.engines.limits import CacheBudget, EngineMemory, KvCache, SamplerShape
 
 BYTES_PER_SCORE = 2 * 4
@@ -43,6 +45,17 @@ class EmbeddedLimits:
             sync=shape.element_bytes * largest_tensor,
             prefill_tokens=prefill_tokens,
         )
+
+    def paused_bytes(self, shape: SamplerShape, samplers: int, conversations: int, on_cpu: bool) -> int:
+        page = min(PAGE_SIZE, shape.max_new_tokens)
+        answer_pages = conversations * math.ceil(shape.max_new_tokens / page)
+        prompt_pages = math.ceil(conversations / shape.group_size) * math.ceil(shape.longest_prompt / page)
+        tokens = page * (answer_pages + prompt_pages)
+        if not on_cpu:
+            tokens = min(tokens, samplers * PAUSED_CACHES * shape.episodes * shape.max_new_tokens)
+        arch = shape.arch
+        # The values are as large as the keys.
+        return 2 * tokens * arch.layers * arch.kv_heads * arch.head_size * shape.element_bytes
 
     def choose_cache(self, shape: SamplerShape, budget: CacheBudget, settings: RolloutConfig) -> KvCache:
         return KvCache(_cache_bytes(shape), shape.episodes)

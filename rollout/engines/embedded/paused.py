@@ -13,10 +13,8 @@ import jax
 from policy.base.episodes import Tokens
 from rollout.engines.embedded.kv_cache import Cache
 from rollout.engines.embedded.slots import Answer
-from rollout.engines.embedded.tiling import PAUSED_CACHES, Tiling
+from rollout.engines.embedded.tiling import PAGE_SIZE, PAUSED_CACHES, Tiling
 from rollout.engines.interface import Request
-
-PAGE_SIZE = 128
 
 type ReadPage = Callable[[int], Cache]
 """Returns the page that begins at a position of a row."""

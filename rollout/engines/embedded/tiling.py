@@ -28,6 +28,8 @@ PROMPT_LIFETIME = 3
 """A prompt stays until its group's longest answer ends, which takes about this many times as long as the mean one."""
 PAUSED_CACHES = 2
 """On an accelerator, conversations that wait for a tool may take this many times the cache of answers, on the host."""
+PAGE_SIZE = 128
+"""Such conversations are kept in pages of this many tokens."""
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,10 @@ class VllmLimits:
             prefill_tokens=MOST_BATCHED_TOKENS,
         )
 
+    def paused_bytes(self, shape: SamplerShape, samplers: int, conversations: int, on_cpu: bool) -> int:
+        """vLLM keeps a conversation's history in the KV cache on its devices."""
+        return 0
+
     def choose_cache(self, shape: SamplerShape, budget: CacheBudget, settings: RolloutConfig) -> KvCache:
         """vLLM is given a fraction of the device, and fills all that its weights leave of that with KV cache."""
         needs = self.memory(shape)

@@ -59,6 +59,17 @@ def test_every_kind_and_capacity_passes_and_so_do_its_pods(kubectl, kind, capaci
     assert result.stdout.count("(server dry run)") == len(objects(text)) + {"kueue": 0, "rayjob": 10}.get(kind, 7)
 
 
+def test_jobs_with_environments_pass_and_so_do_their_pods(kubectl, tmp_path):
+    (tmp_path / "requirements.txt").write_text("httpx")
+    flags = {"namespace": "y", "environment_secret": "search", "requirements": str(tmp_path / "requirements.txt")}
+    settings = "env.tools=python", "run_name=" + "Long_" * 20
+    text = "\n---\n".join(unchecked("llama3.1-8b-v7x", *settings, kind=kind, **flags) for kind in KINDS)
+    result = kubectl(*STRICT, text=text + as_pods(text))
+    assert (result.returncode, result.stderr) == (0, "")
+    # Each kind has three objects and three pods, and a RayJob has its submitter too.
+    assert result.stdout.count("(server dry run)") == 3 * 6 + 1
+
+
 def test_files_arrive_as_they_were_up_to_the_limit(kubectl, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "sub dir").mkdir()

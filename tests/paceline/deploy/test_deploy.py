@@ -186,3 +186,58 @@ def test_a_chat_template_travels_as_a_file_but_not_as_a_models_folder(command):
     Path("instruct").mkdir()
     refused = run(command, FINE, "data.chat_template=instruct")
     assert "data.chat_template=instruct is a folder of this machine" in refused.output
+
+
+GAME = """
+import rules
+
+class Game:
+    def reset(self, **row):
+        {in_reset}
+        return rules.OPENING
+
+    def step(self, text):
+        return "over", 1.0, True, False, {{}}
+
+def of_the_game(environments):
+    return [float(isinstance(game, Game)) for game in environments]
+
+def of_messages(completions):
+    return [len(messages[0]["content"]) for messages in completions]
+"""
+
+
+def run_game(command, *more, in_reset="pass", rules="OPENING = 'Guess.'"):
+    Path("rules.py").write_text(rules)
+    Path("needs.txt").write_text("absent-package")
+    return run(command, GAME.format(in_reset=in_reset), "env.factory=own.py:Game", *more)
+
+
+def test_an_environment_travels_and_needs_neither_rows_nor_reward_functions(command):
+    result = run_game(command, "data.train=[]", "rewards.functions=[]")
+    assert result.exit_code == 0, result.output
+    files = objects(result.stdout)[1]["data"]
+    assert {"own.py", "rules.py"} < set(files) and "factory: own.py:Game" in files["paceline-recipe.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("game", "warning"),
+    [
+        ({"in_reset": "import absent_package"}, "env.factory is unchecked"),
+        ({"rules": "import absent_package"}, "The tools or the environment cannot be checked from here"),
+    ],
+)
+def test_an_environment_may_need_packages_that_only_the_pods_have(command, game, warning):
+    Path("judge.py").write_text(GAME.format(in_reset="pass").replace("import rules", ""))
+    rewards = "rewards.functions=judge.py:of_the_game,judge.py:of_messages"
+    result = run_game(command, rewards, "--requirements", "needs.txt", **game)
+    assert result.exit_code == 0 and warning in result.stderr, result.output
+    assert "of_the_game" not in result.stderr and "of_messages" not in result.stderr
+
+
+def test_unit_tests_get_environment_pods_and_are_not_run_by_a_scorer(command):
+    Path("code.jsonl").write_text('{"question": "Write f.", "tests": "assert f()"}\n')
+    with mock.patch("paceline.deploy.preflight.Scorer") as scorer:
+        result = run(command, FINE, "data.train=code.jsonl", "rewards.functions=unit_tests")
+    assert result.exit_code == 0, result.output
+    assert "environments" in groups(objects(result.stdout)[-1]) and not scorer.called

@@ -26,3 +26,18 @@ def test_the_bottleneck_comes_with_the_setting_to_change(slowest, fused, sampler
 def test_no_count_is_advised_that_would_be_refused(most, advice):
     row, counts = {phase: phase == "time/sample" for phase in PHASES}, {"samplers": 2, "scorers": 1}
     assert advice in bottleneck(load_config("quickstart"), [row], False, counts, lambda _, count: count <= most)
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        (["env.concurrent_episodes=16"], ["Episodes wait for env.concurrent_episodes=16. Resume with up to 32"]),
+        (["rl.prompts_per_step=96"], ["wait for room in an environment", "quickstart-tools environments=3"]),
+        ([], ["samplers=2", "rl.max_lag=1, so that more episodes are open", "environments=2"]),
+        (["env.concurrent_episodes=32"], ["rl.max_lag=1 and more env.concurrent_episodes"]),
+    ],
+)
+def test_with_environments_slow_sampling_may_be_slow_tools(settings, advice):
+    row, counts = {phase: phase == "time/sample" for phase in PHASES}, {"samplers": 1, "scorers": 1, "environments": 1}
+    text = bottleneck(load_config("quickstart-tools", *settings), [row], False, counts, lambda *_: True)
+    assert [part for part in advice if part not in text] == []
