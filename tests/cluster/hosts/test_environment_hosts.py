@@ -63,7 +63,8 @@ def test_on_a_real_cluster_they_have_their_pods_to_themselves_and_one_more_adds_
     from cluster.hosts.reservation import Reservation
 
     class Probe:
-        def node(self):
+        # Without `async`, Ray would start a thread for each of the many calls that our actors may have open.
+        async def node(self):
             return ray.get_runtime_context().get_node_id()
 
     class Launched(Exception):
@@ -90,7 +91,7 @@ def test_on_a_real_cluster_they_have_their_pods_to_themselves_and_one_more_adds_
     manifest = objects(unchecked("llama3.1-8b-v7x", "env.tools=python", kind="raycluster", namespace="rl"))[-1]
     group = manifest["spec"]["workerGroupSpecs"][-1]
 
-    with Machines() as machines:
+    with Machines(RAY_raylet_start_wait_time_s="120") as machines:
         machines.head("--include-dashboard=false")
         machines.tpu_host(**tpu_variables("tpu7x", "2x2x1", "own"))
         with ray.init(machines.address, logging_level="ERROR"):
