@@ -39,8 +39,12 @@ os.environ.update(
     RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
     RAY_AUTH_TOKEN=secrets.token_hex(16),
     RAY_worker_niceness="0",
+    TRL_EXPERIMENTAL_SILENCE="1",
     VLLM_NO_USAGE_STATS="1",
     DO_NOT_TRACK="1",
+    # OpenEnv imports both.
+    GRADIO_ANALYTICS_ENABLED="False",
+    FASTMCP_CHECK_FOR_UPDATES="off",
     NO_GCE_CHECK="true",
     GLOO_SOCKET_IFNAME="lo",
     ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
@@ -103,6 +107,14 @@ def tiny():
         return write_model(Path(tempfile.mkdtemp(dir=SCRATCH)), family, tied, **config)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tool_caller():
+    """The folder of a tiny model that calls `tests.agents.lookup`."""
+    from tests.agents import tool_calling_model
+
+    return tool_calling_model(Path(tempfile.mkdtemp(dir=SCRATCH)))
 
 
 @pytest.fixture(scope="session")

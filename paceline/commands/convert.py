@@ -33,7 +33,7 @@ def from_trl(*, processes: int | None = None, **keywords: Any) -> Config:
     """Returns the settings that match TRL's, and logs what became of each keyword.
 
     The keywords are those of `GRPOConfig` and of TRL's command line, and must include `model_name_or_path`.
-    `processes` is the number of GPUs that TRL ran on.
+    `processes` is the number of GPUs that TRL ran on. A script's own rewards, tools and environments go to `train`.
     """
     from paceline.importers import trl
     from paceline.importers.output import as_notice

@@ -21,6 +21,8 @@ REQUIRED = {
     "rewards.functions": "file.py:function; unset, math",
 }
 """A recipe reminds the user of each of these settings that the translation lacks."""
+GIVEN_BY_ENVIRONMENTS = "data.train", "rewards.functions"
+"""A run with `env.factory` needs neither."""
 LINE_WIDTH = 118
 NOT_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 """JSON may hold these characters as they are. YAML refuses them, or takes them for the end of a line."""
@@ -29,7 +31,10 @@ NOT_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 def as_recipe(translation: Translation) -> str:
     """Returns YAML whose comments say where each value came from, and what became of every key."""
     lines = [f"# Converted from {translation.trainer}'s settings. Run it with: python run.py THIS_FILE"]
-    lines += [f"# TO DO: set {key} ({what})." for key, what in REQUIRED.items() if key not in translation.settings]
+    missing = [key for key in REQUIRED if key not in translation.settings]
+    if "env.factory" in translation.settings:
+        missing = [key for key in missing if key not in GIVEN_BY_ENVIRONMENTS]
+    lines += [f"# TO DO: set {key} ({REQUIRED[key]})." for key in missing]
 
     entries_by_group = defaultdict(list)
     # The settings that belong to no group come first.

@@ -8,7 +8,7 @@ from typing import Any
 from paceline.importers.table import Rule, Translation
 from paceline.importers.trl_batch import count_processes, translate_batch
 from paceline.importers.trl_keys import KEYS
-from paceline.importers.trl_task import translate_data, translate_prompts, translate_rewards
+from paceline.importers.trl_task import translate_data, translate_environment, translate_prompts, translate_rewards
 from policy.base.config import as_list
 from policy.base.storage import is_remote
 
@@ -56,6 +56,7 @@ def translate(given: Mapping[str, Any], processes: int | None) -> Translation:
     translate_data(trl)
     translate_prompts(trl)
     translate_rewards(trl)
+    translate_environment(trl)
     _refuse_what_would_be_lost(trl)
     _translate_run_length(trl, updates_per_step)
     _translate_folder(trl)

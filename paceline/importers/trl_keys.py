@@ -56,6 +56,8 @@ KEYS: Table = (
     | computed("`optimizer.max_grad_norm`", max_grad_norm=1.0)
     | computed("AdamW; any other optimizer is refused", optim="adamw_torch_fused")
     | computed("`rewards.functions`", reward_funcs=None)
+    | computed("`env.tools` and `env.factory`, from names such as `module.name`", tools=None, environment_factory=None)
+    | computed("`env.max_turns`, which also counts the turn after the last call", max_tool_calling_iterations=int)
     | computed("`data.max_prompt_tokens`; longer prompts are dropped, not cut", max_prompt_length=int)
     | computed("`run_name` and `output_dir`", run_name=str, output_dir=str)
     | computed("`wandb_project`", wandb_project=str)
@@ -81,7 +83,7 @@ KEYS: Table = (
         "It belongs to an option that is unsupported",
         """sapo_temperature_pos sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
         entropy_target entropy_coef_delta entropy_coef_min entropy_coef_max ref_model_sync_steps
-        ref_model_mixup_alpha max_tool_calling_iterations router_aux_loss_coef bnb_4bit_quant_type
+        ref_model_mixup_alpha router_aux_loss_coef bnb_4bit_quant_type
         use_bnb_nested_quant bnb_4bit_quant_storage optim_target_modules metric_for_best_model greater_is_better
         cosine_min_value_wrong cosine_max_value_wrong cosine_min_value_correct cosine_max_value_correct cosine_max_len
         repetition_n_grams repetition_max_penalty max_completion_len soft_punish_cache code_language code_provider
@@ -182,6 +184,11 @@ KEYS: Table = (
     | refused("Rewards are summed before they are normalised", multi_objective_aggregation="sum_then_normalize")
     | refused("The reference is always the starting model", sync_ref_model=False)
     | refused("For the same job, call the model from a reward function", reward_model_name_or_path=None)
+    | refused(
+        "It samples through TRL's PyTorch trainer, where paceline has samplers of its own. For the same job, write its "
+        "turns as an environment with `reset` and either tools or `step(text)`",
+        rollout_func=None,
+    )
     | refused("`datasets` takes a list of sources, without weights", dataset_mixture=None)
     | refused("The optimizer and its schedules take no other options", lr_scheduler_kwargs=None, optim_args=None)
     | refused(

@@ -1,4 +1,4 @@
-"""Translates the keys that define the task in TRL and in Open R1: the rows, the prompts and the rewards."""
+"""Translates the keys that define the task in TRL and in Open R1: the rows, prompts, rewards and tools."""
 
 import os
 import re
@@ -8,8 +8,7 @@ from pydantic import ValidationError
 
 from paceline.importers.table import Rule, Translation
 from policy.base.config import Section, as_list
-from rollout.config import parse_reward
-from rollout.user_code import Kind
+from rollout.user_code import Kind, UserCode
 
 ONE_DATA_SET = {
     "dataset_name": "data.train",
@@ -162,14 +161,52 @@ def _reward_entry(trl: Translation, name: Any, number: int) -> str:
         return built_in
     if name == OVERLONG and trl["max_completion_length"] == OVERLONG_LIMIT:
         return "length_penalty"
-    if parse_reward(name).kind is Kind.FILE:
+    if entry := _code_entry(name):
+        return entry
+    trl.objections.append(
+        f"reward_funcs has {name}, which is unsupported as a bare name. Write module.function, for a function that "
+        "gives the same scores."
+    )
+    return _placeholder(number)
+
+
+def translate_environment(trl: Translation) -> None:
+    listed = as_list(trl["tools"] or [])
+    tools = list(listed) if isinstance(listed, list | tuple) else [listed]
+    factories = [trl["environment_factory"]] if trl["environment_factory"] else []
+    if entries := _environment_entries(trl, "tools", tools):
+        trl.set("env.tools", entries, "tools")
+    if entries := _environment_entries(trl, "environment_factory", factories):
+        trl.set("env.factory", entries[0], "environment_factory")
+    iterations = trl["max_tool_calling_iterations"]
+    if iterations is not None:
+        # TRL counts the turns whose calls it runs, and the model has one more turn after the last of them.
+        trl.set("env.max_turns", max(0, iterations) + 1, "max_tool_calling_iterations, plus the last turn")
+    if tools or factories or iterations is not None:
+        trl.differences.append(
+            "With tools or an environment, each open episode has a process of its own, which shares no state with "
+            "the others, and a call may take at most env.timeout_s."
+        )
+
+
+def _environment_entries(trl: Translation, key: str, names: list[Any]) -> list[str]:
+    """Returns a setting's entries for the names in `key`, or objects and returns none."""
+    entries = [entry for name in names if isinstance(name, str) and (entry := _code_entry(name))]
+    if len(entries) < len(names):
+        trl.objections.append(
+            f"{key} takes only names, written as module.name. Pass a script's own objects as "
+            f"paceline.train(config, {key}=...)."
+        )
+        return []
+    return entries
+
+
+def _code_entry(name: str) -> str | None:
+    """Returns how a setting spells `module.name` or `file.py:name`. A name of any other form gives None."""
+    if UserCode.parse("", name).kind is Kind.FILE:
         return name
     if not re.fullmatch(r"\w+(\.\w+)+", name):
-        trl.objections.append(
-            f"reward_funcs has {name}, which is unsupported as a bare name. Write module.function, for a function "
-            "that gives the same scores."
-        )
-        return _placeholder(number)
+        return None
     module, _, function = name.rpartition(".")
     file = f"{module.replace('.', '/')}.py"
     is_installed_package = "." in module and not os.path.exists(file)

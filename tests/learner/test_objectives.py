@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.tiny import assert_trees_close, by_name, make_learner, note_gradients
-from tests.trl_peer import LONGEST, on_policy_groups, train_trl
+from tests.trl_peer import LONGEST, on_policy_groups, tool_groups, train_trl
 
 RATE, EPSILON = 3e-3, 1e-4
 """With its usual epsilon, Adam turns a gradient's last bit into a whole step where it is near 0."""
@@ -40,9 +40,9 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def groups(tiny):
-    return on_policy_groups(tiny())
+@pytest.fixture(scope="module", params=[on_policy_groups, tool_groups], ids=["one turn", "tools"])
+def groups(tiny, request):
+    return request.param(tiny())
 
 
 @pytest.mark.parametrize(("ours", "theirs"), CASES.values(), ids=CASES)

@@ -1,0 +1,2 @@
+from paceline import main
+main()
