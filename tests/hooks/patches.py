@@ -1,5 +1,6 @@
 """Changes to a sampler's process: what vLLM needs to run on a CPU, and ways to sabotage a weight swap."""
 
+import importlib
 import os
 import signal
 import sys
@@ -8,10 +9,12 @@ from pathlib import Path
 from types import ModuleType
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from rollout.engines.vllm.start import prepare_for_vllm
+
+# A test imports this folder as a package. An actor has the folder itself on its path.
+kernel_stand_ins = importlib.import_module(__name__.replace("patches", "kernel_stand_ins"))
 
 WRONG_FROM = None
 """The position from which the stand-in for vLLM's attention is sabotaged."""
@@ -44,36 +47,19 @@ def vllm_on_cpu():
 
     utils.general_device_put = device_put_a_copy
 
-    from tpu_inference.layers.common import attention_interface
+    from tpu_inference.kernels.gdn.v3 import wrapper as deltanet
+    from tpu_inference.kernels.sparse_core import dense_gather_reduce
+    from tpu_inference.layers.common import attention_interface, fused_moe_gmm
 
-    attention_interface.ragged_paged_attention = attention_interface.ragged_paged_attention_hd64 = _ragged_attention
+    attention_interface.ragged_paged_attention = attention_interface.ragged_paged_attention_hd64 = _attention
+    fused_moe_gmm.gmm_v2 = kernel_stand_ins.grouped_product
+    deltanet.fused_conv1d_gdn = kernel_stand_ins.convolution_and_delta_rule
+    # A CPU has no SparseCore. tpu-inference then adds up the experts' outputs in plain JAX, as it does on a v5e.
+    dense_gather_reduce.is_compatible = lambda *arguments: False
 
 
-def _ragged_attention(q, k, v, pages, lengths, page_table, boundaries, distribution, *, sm_scale, **_):
-    """Stands in for the Pallas kernel. The batch's tokens lie end to end; `boundaries` says whose they are."""
-    count, kv_heads, size = k.shape
-    requests, page_size = len(lengths), pages.shape[1]
-    page_table = page_table.reshape(requests, -1)
-    store = pages.reshape(*pages.shape[:2], -1)
-
-    token = jnp.arange(count)
-    ends = jnp.where(jnp.arange(requests) < distribution[2], boundaries[1:], count + 1)
-    request = jnp.minimum(jnp.searchsorted(ends, token, side="right"), requests - 1)
-    real = token < boundaries[distribution[2]]
-    position = jnp.where(real, lengths[request] + token - ends[request], 0)
-
-    entry = jnp.concatenate([k.reshape(count, -1), v.reshape(count, -1)], axis=1)
-    page = jnp.where(real, page_table[request, position // page_size], len(pages))
-    store = store.at[page, position % page_size, : entry.shape[1]].set(entry.astype(store.dtype), mode="drop")
-
-    history = store[page_table[request]].reshape(count, -1, store.shape[-1])[..., : entry.shape[1]]
-    causal = jnp.arange(history.shape[1]) <= position[:, None]
-    history = jnp.where(causal[..., None], history, 0)
-    keys, values = (half.reshape(count, -1, kv_heads, size) for half in jnp.split(history, 2, axis=-1))
-    out = jax.nn.dot_product_attention(q[:, None], keys, values, mask=causal[:, None, None], scale=sm_scale)
-    if WRONG_FROM:
-        out = jnp.where((position >= WRONG_FROM)[:, None, None, None], -5 * out, out)
-    return out[:, 0], store.reshape(pages.shape)
+def _attention(*arguments, **options):
+    return kernel_stand_ins.ragged_attention(*arguments, **options, wrong_from=WRONG_FROM)
 
 
 def jax_keeps_old_weights():
