@@ -105,7 +105,7 @@ def _write_random_model(shape: dict[str, int], folder: Path) -> None:
     import tokenizers
     from safetensors.numpy import save_file
 
-    from policy.families.architecture import read_architecture
+    from policy.families.registry import read_architecture
     from policy.parameters import by_tensor_name
 
     config = shape | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "tie_word_embeddings": True}

@@ -53,7 +53,7 @@ def target_logprobs(program: Program, weights: Weights, batch: MicroBatch) -> ja
     """Runs the decoder on a micro-batch, and returns the logprob of each target."""
     decoder = Decoder(program.arch, program.mesh, program.dtype, weights)
     attend = packed_attention(batch.spans, program.shape, program.mesh)
-    hidden, _ = decoder(batch.tokens, batch.positions, attend, remat=program.remat)
+    hidden = decoder(batch.tokens, batch.positions, attend, remat=program.remat).hidden
     targets = batch.targets
     on_cpu = program.mesh.devices.flat[0].platform == "cpu"
     logprobs = token_logprobs(
@@ -63,6 +63,7 @@ def target_logprobs(program: Program, weights: Weights, batch: MicroBatch) -> ja
         targets.real.sum(axis=1).max(),
         mesh=program.mesh,
         temperature=program.temperature,
+        logit_cap=program.arch.logit_cap,
         chunk=CPU_HEAD_CHUNK if on_cpu else ACCELERATOR_HEAD_CHUNK,
     )
     return constrain(logprobs, program.mesh, "rows", None)

@@ -96,7 +96,7 @@ def _largest_error(
 
     q, k, v, slope = map(noise, range(4), (arch.heads, arch.kv_heads, arch.kv_heads, arch.heads))
     attend = packed_attention(spans, shape, mesh)
-    out, backward = jax.vjp(lambda q, k, v: attend(q, k, v, None)[0], q, k, v)
+    out, backward = jax.vjp(lambda q, k, v: attend(q, k, v, None, None)[0], q, k, v)
     ours = out, *backward(slope)
 
     q, k, v, slope = (x.astype(jnp.float32) for x in (q, k, v, slope))

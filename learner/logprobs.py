@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from policy.decoder import Hidden
+from policy.decoder import Hidden, cap_logits
 from policy.products import einsum
 from policy.sharding import constrain
 
@@ -25,6 +25,7 @@ class _Static:
     mesh: Mesh
     temperature: float
     chunk: int
+    logit_cap: float | None
 
 
 def token_logprobs(
@@ -36,6 +37,7 @@ def token_logprobs(
     mesh: Mesh,
     temperature: float,
     chunk: int,
+    logit_cap: float | None = None,
 ) -> Float[Array, "rows tokens"]:
     """Returns log softmax(hidden · head / temperature) at `tokens`. Only the first `count` of a row are valid."""
     width = tokens.shape[1]
@@ -45,7 +47,7 @@ def token_logprobs(
     hidden = jnp.pad(hidden, (*padding, (0, 0)))
     tokens = jnp.pad(tokens, padding)
     chunks = (count + chunk - 1) // chunk
-    return _logprobs(_Static(mesh, temperature, chunk), hidden, head, tokens, chunks)[:, :width]
+    return _logprobs(_Static(mesh, temperature, chunk, logit_cap), hidden, head, tokens, chunks)[:, :width]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -73,6 +75,9 @@ def _backward(static: _Static, residuals: Residuals, cotangent: jax.Array) -> tu
     def one_chunk(i: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         logits, chosen = _logits(static, i, hidden, head, tokens)
         slope = chosen - jnp.exp(logits - _get(static, i, normalisers)[..., None])
+        if static.logit_cap:
+            # The derivative of tanh is 1 - tanh².
+            slope *= 1 - jnp.square(logits * static.temperature / static.logit_cap)
         slope = (slope * _get(static, i, cotangent)[..., None] / static.temperature).astype(hidden.dtype)
         by_row = gradients[1] + einsum("rtv,rtd->rvd", slope, _get(static, i, hidden), jnp.float32)
         d_hidden = _put(static, i, gradients[0], einsum("rtv,vd->rtd", slope, head))
@@ -91,7 +96,8 @@ def _logits(
     static: _Static, i: jax.Array, hidden: Hidden, head: Head, tokens: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the logits of chunk `i`, and a one-hot mask of its chosen tokens."""
-    logits = einsum("rtd,vd->rtv", _get(static, i, hidden), head, jnp.float32) / static.temperature
+    logits = einsum("rtd,vd->rtv", _get(static, i, hidden), head, jnp.float32)
+    logits = cap_logits(logits, static.logit_cap) / static.temperature
     chosen = _get(static, i, tokens)[..., None] == jnp.arange(len(head))
     return constrain(logits, static.mesh, "rows", None, "vocab"), chosen
 

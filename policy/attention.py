@@ -87,7 +87,15 @@ def packed_attention(spans: Spans, shape: RowShape, mesh: Mesh) -> Attend:
     owner, in_prompt, in_answer = jax.vmap(partial(_locate, shape.tokens))(spans)
     if shape.kernel == "xla":
         visible = jax.vmap(_dense_mask)(spans, owner, in_prompt, in_answer)
-        return lambda q, k, v, cache: (masked_attention(q, k, v, visible), cache)
+
+        def attend_densely(q: Heads, k: Heads, v: Heads, cache: Any, window: int | None) -> tuple[Heads, Any]:
+            if not window or window >= shape.longest:
+                return masked_attention(q, k, v, visible), cache
+            position = jax.vmap(_positions)(spans, owner, in_prompt)
+            is_near = position[:, :, None] - position[:, None, :] < window
+            return masked_attention(q, k, v, visible & is_near), cache
+
+        return attend_densely
 
     lengths = spans.prompt_length + spans.answer_length
     if shape.kernel == "splash":
@@ -100,13 +108,19 @@ def packed_attention(spans: Spans, shape: RowShape, mesh: Mesh) -> Attend:
 
     rows, by_head = PartitionSpec("fsdp"), PartitionSpec("fsdp", None, "tensor")
 
-    @partial(jax.shard_map, mesh=mesh, in_specs=(by_head, rows), out_specs=by_head, check_vma=False)
-    def on_each_device(qkv: tuple[Heads, Heads, Heads], indices: tuple[jax.Array, ...]) -> Heads:
-        source, episode, back, lengths = indices
-        q, k, v = (_take(x, source) for x in qkv)
-        return _take(kernel(q, k, v, episode, lengths), back)
+    def attend(q: Heads, k: Heads, v: Heads, cache: Any, window: int | None) -> tuple[Heads, Any]:
+        # A window that holds the longest episode hides nothing.
+        window = window if window and window < shape.longest else None
 
-    return lambda q, k, v, cache: (on_each_device((q, k, v), (source, episode, back, lengths)), cache)
+        @partial(jax.shard_map, mesh=mesh, in_specs=(by_head, rows), out_specs=by_head, check_vma=False)
+        def on_each_device(qkv: tuple[Heads, Heads, Heads], indices: tuple[jax.Array, ...]) -> Heads:
+            source, episode, back, lengths = indices
+            q, k, v = (_take(x, source) for x in qkv)
+            return _take(kernel(q, k, v, episode, lengths, window), back)
+
+        return on_each_device((q, k, v), (source, episode, back, lengths)), cache
+
+    return attend
 
 
 def masked_attention(
@@ -137,6 +151,12 @@ def _dense_mask(spans: Spans, owner: jax.Array, in_prompt: jax.Array, in_answer:
     return same_episode & (at <= at[:, None]) & (in_prompt | in_answer)[:, None]
 
 
+def _positions(spans: Spans, owner: jax.Array, in_prompt: jax.Array) -> jax.Array:
+    """Returns each token's position in its episode."""
+    own = Spans(*(column[owner] for column in spans))
+    return jnp.arange(len(owner)) - jnp.where(in_prompt, own.prompt_start, own.answer_start - own.prompt_length)
+
+
 def _spread(
     size: int, spans: Spans, starts: jax.Array, owner: jax.Array, in_prompt: jax.Array, in_answer: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -151,18 +171,20 @@ def _spread(
     used = offset < own.prompt_length + own.answer_length
     source = offset + jnp.where(offset < own.prompt_length, own.prompt_start, own.answer_start - own.prompt_length)
 
-    own = Spans(*(column[owner] for column in spans))
-    position = jnp.arange(tokens) - jnp.where(in_prompt, own.prompt_start, own.answer_start - own.prompt_length)
+    position = _positions(spans, owner, in_prompt)
     back = jnp.where(in_prompt | in_answer, starts[owner] + position, size)
     return jnp.where(used, source, tokens), jnp.where(used, episode, -1), back
 
 
-def _splash(shape: RowShape, interpret: bool, q: Heads, k: Heads, v: Heads, episode: Any, lengths: Any) -> Heads:
+def _splash(
+    shape: RowShape, interpret: bool, q: Heads, k: Heads, v: Heads, episode: Any, lengths: Any, window: int | None
+) -> Heads:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     # Segment ids mask blocks but still compute them. A band as wide as the longest episode lets the kernel skip the
-    # blocks outside it, and hides no key that an episode needs.
-    band = splash.LocalMask((shape.spread, shape.spread), window_size=(shape.longest, 0), offset=0)
+    # blocks outside it, and hides no key that an episode needs. A sliding window is a narrower band.
+    earlier_keys = window - 1 if window else shape.longest
+    band = splash.LocalMask((shape.spread, shape.spread), window_size=(earlier_keys, 0), offset=0)
     names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
     blocks: dict[str, Any] = {f"block_{name}": SPLASH_BLOCK for name in names}
     kernel = splash.make_splash_mha_single_device(
@@ -173,12 +195,17 @@ def _splash(shape: RowShape, interpret: bool, q: Heads, k: Heads, v: Heads, epis
     return jax.vmap(kernel)(*by_head, splash.SegmentIds(episode, episode)).swapaxes(1, 2)
 
 
-def _cudnn(shape: RowShape, q: Heads, k: Heads, v: Heads, episode: Any, lengths: Any) -> Heads:
+def _cudnn(shape: RowShape, q: Heads, k: Heads, v: Heads, episode: Any, lengths: Any, window: int | None) -> Heads:
     # An unused slot attends to one token of zeros, so that no sequence is empty.
     lengths = jnp.maximum(lengths.reshape(-1), 1)
     by_episode = (x.reshape(-1, shape.longest, *x.shape[2:]) for x in (q, k, v))
     out = jax.nn.dot_product_attention(
-        *by_episode, is_causal=True, query_seq_lengths=lengths, key_value_seq_lengths=lengths, implementation="cudnn"
+        *by_episode,
+        is_causal=True,
+        query_seq_lengths=lengths,
+        key_value_seq_lengths=lengths,
+        local_window_size=(window - 1, 0) if window else None,
+        implementation="cudnn",
     )
     return out.reshape(q.shape)
 

@@ -1,11 +1,13 @@
-"""Implements the decoder of Llama, Qwen2 and Qwen3, for the learner and the embedded engine alike.
+"""Implements the decoder of every family, for the learner and the embedded engine alike.
 
 The caller supplies attention, which is all that differs between the two: the learner attends within
 packed rows, the engine to its KV cache.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,74 +18,98 @@ from jaxtyping import Array, Float, Int
 
 from policy.base.config import Dtype
 from policy.families.architecture import Architecture
-from policy.parameters import parameters
+from policy.families.kinds import Attention, LayerKind, Mlp
+from policy.families.pattern import Block, Stack, blocks, stacks
+from policy.layer import Heads, Hidden, LayerWeights, Weights, family_norm, mlp
+from policy.parameters import LAYER_NAME, parameters
 from policy.products import linear
+from policy.rotation import Rotation, rotate, rotation
 from policy.sharding import constrain
 
-type Weights = dict[str, jax.Array]
-type Heads = Float[Array, "rows tokens heads head_size"]
-type Hidden = Float[Array, "rows tokens hidden"]
-type Rotation = tuple[jax.Array, jax.Array]
-# (q, k, v, the layer's cache) -> (output, the layer's new cache)
-type Attend = Callable[[Heads, Heads, Heads, Any], tuple[Heads, Any]]
+
+class Attend(Protocol):
+    def __call__(self, q: Heads, k: Heads, v: Heads, cache: Any, window: int | None, /) -> tuple[Heads, Any]:
+        """Returns attention's output and the layer's new cache. It divides the scores by sqrt(head size)."""
 
 
-def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)).astype(x.dtype) * scale
+@dataclass(frozen=True)
+class Context:
+    """Holds what is the same for all layers in one call of the decoder."""
+
+    attend: Attend
+    positions: Int[Array, "rows tokens"]
+    rotations: dict[Attention, Rotation]
 
 
-def rotation(arch: Architecture, positions: Int[Array, "rows tokens"]) -> Rotation:
-    """Returns the cosines and sines by which RoPE rotates the queries and keys at these positions."""
-    # The frequencies are rounded to float32 as in transformers, because at long positions their last bit matters.
-    exponents = np.arange(0, arch.head_size, 2, dtype=np.float32) / arch.head_size
-    frequency = 1 / (arch.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-    if scaling := arch.rope_scaling:
-        cycles = scaling.original_context / (2 * np.pi / frequency)
-        kept = np.clip((cycles - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0, 1)
-        frequency = (1 - kept) * frequency / scaling.factor + kept * frequency
-    angles = positions[..., None, None].astype(jnp.float32) * frequency
-    return jnp.cos(angles), jnp.sin(angles)
+class LayerInputs(NamedTuple):
+    """Holds what one layer is given beside the hidden states."""
+
+    cache: Any = None
+    routing: Any = None
+    """The experts that the layer must use, or None if it chooses them."""
 
 
-def rotate(x: Heads, by: Rotation) -> Heads:
-    cos, sin = by
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+class LayerOutputs(NamedTuple):
+    cache: Any = None
+    routing: Any = None
+    """What the feed-forward reports about its choice of experts, or None if it has none."""
+
+
+class Decoded(NamedTuple):
+    hidden: Hidden
+    """The final hidden states."""
+    caches: list[Any]
+    """Every layer's new cache. It is empty if the weights are stacked."""
+    routing: Any
+    """The reports of the layers that have experts, stacked along a first axis. It is None if there are no experts."""
 
 
 class Layer(nnx.Module):
-    def __init__(self, arch: Architecture, mesh: Mesh, weights: Weights) -> None:
-        self.arch, self.mesh = arch, mesh
+    def __init__(self, arch: Architecture, kind: LayerKind, mesh: Mesh, weights: Weights) -> None:
+        self.arch, self.kind, self.mesh = arch, kind, mesh
         self.weights = nnx.Dict({key: nnx.Param(value) for key, value in weights.items()})
 
-    def __call__(self, x: Hidden, by: Rotation, attend: Attend, cache: Any) -> tuple[Hidden, Any]:
-        arch = self.arch
+    def __call__(self, x: Hidden, context: Context, given: LayerInputs) -> tuple[Hidden, LayerOutputs]:
         # The weights are cast here, a layer at a time, so that no second copy of the whole model exists.
-        w = {key: value.get_value().astype(x.dtype) for key, value in self.weights.items()}
+        cast = {key: value.get_value().astype(x.dtype) for key, value in self.weights.items()}
+        w = LayerWeights(self.arch, self.mesh, cast)
 
-        def project(y: jax.Array, key: str, axis: str | None) -> jax.Array:
-            out = linear(y, w[key], self.mesh)
-            if f"{key}_a" in w:
-                out += linear(linear(y, w[f"{key}_a"], self.mesh), w[f"{key}_b"], self.mesh)
-            return constrain(out, self.mesh, "rows", None, axis)
+        y, cache = self._mix(w, w.norm(x, "attention_norm"), context, given.cache)
+        x = x + (w.norm(y, "attention_output_norm") if self.kind.output_norms else y)
+        y, routing = self._feed_forward(w, x, context, given.routing)
+        x = x + (w.norm(y, "mlp_output_norm") if self.kind.output_norms else y)
+        return x, LayerOutputs(cache, routing)
 
-        def heads(y: Hidden, key: str, axis: str) -> Heads:
-            y = project(y, key, axis)
-            y = y + w[f"{key}_bias"] if arch.qkv_bias else y
-            # libtpu 0.0.48 aborts on v6e where it fuses the product with the norm over each head.
-            y = jax.lax.optimization_barrier(y) if arch.qk_norm else y
-            return y.reshape(*y.shape[:2], -1, arch.head_size)
+    def _mix(self, w: LayerWeights, x: Hidden, context: Context, cache: Any) -> tuple[Hidden, Any]:
+        match self.kind.mixer:
+            case Attention() as kind:
+                return attention(kind, w, x, context, cache)
+        raise NotImplementedError(self.kind.mixer)
 
-        y = rms_norm(x, w["attention_norm"], arch.norm_eps)
-        q, k, v = heads(y, "q", "heads"), heads(y, "k", "kv_heads"), heads(y, "v", "kv_heads")
-        if arch.qk_norm:
-            q, k = rms_norm(q, w["q_norm"], arch.norm_eps), rms_norm(k, w["k_norm"], arch.norm_eps)
-        y, cache = attend(rotate(q, by), rotate(k, by), v, cache)
-        x = x + project(y.reshape(*y.shape[:2], -1), "o", None)
+    def _feed_forward(self, w: LayerWeights, x: Hidden, context: Context, routing: Any) -> tuple[Hidden, Any]:
+        normed = w.norm(x, "mlp_norm")
+        match self.kind.feed_forward:
+            case Mlp() as kind:
+                return mlp(kind, w, normed), None
+        raise NotImplementedError(self.kind.feed_forward)
 
-        y = rms_norm(x, w["mlp_norm"], arch.norm_eps)
-        return x + project(jax.nn.silu(project(y, "gate", "mlp")) * project(y, "up", "mlp"), "down", None), cache
+
+def attention(kind: Attention, w: LayerWeights, x: Hidden, context: Context, cache: Any) -> tuple[Hidden, Any]:
+    def heads(key: str, axis: str) -> Heads:
+        y = w.project(x, key, axis)
+        y = y + w[f"{key}_bias"] if kind.qkv_bias else y
+        # libtpu 0.0.48 aborts on v6e where it fuses the product with the norm over each head.
+        y = jax.lax.optimization_barrier(y) if kind.qk_norm else y
+        return y.reshape(*y.shape[:2], -1, kind.head_size)
+
+    q, k, v = heads("q", "heads"), heads("k", "kv_heads"), heads("v", "kv_heads")
+    if kind.qk_norm:
+        q, k = w.norm(q, "q_norm"), w.norm(k, "k_norm")
+    by = context.rotations[kind]
+    # `attend` divides the scores by sqrt(head size), so any other scale goes into the queries.
+    factor = None if kind.scale is None else kind.scale * kind.head_size**0.5
+    y, cache = context.attend(rotate(q, by, factor), rotate(k, by), v, cache, kind.window)
+    return w.project(y.reshape(*y.shape[:2], -1), "o", None), cache
 
 
 class Decoder(nnx.Module):
@@ -96,50 +122,125 @@ class Decoder(nnx.Module):
 
     def __init__(self, arch: Architecture, mesh: Mesh, dtype: Dtype, weights: Mapping[str, jax.Array]) -> None:
         self.arch, self.mesh, self.dtype = arch, mesh, dtype
-        stacked = "embedding" in weights
-        inner = [p for p in parameters(arch) if p.layers]
-        outer = {p.key: weights[p.key if stacked else p.template] for p in parameters(arch) if not p.layers}
-        self.embedding = nnx.Param(outer["embedding"])
-        self.final_norm = nnx.Param(outer["final_norm"])
-        self.untied_head = nnx.data(None if arch.tied else nnx.Param(outer["head"]))
-        self.layers: Layer | nnx.List[Layer]
-        if stacked:
-            self.layers = Layer(arch, mesh, {key: value for key, value in weights.items() if key not in outer})
+        self.stacked = "embedding" in weights
+        outer = {p.key: weights[p.key if self.stacked else p.template] for p in parameters(arch) if not p.layers}
+        self.outer = nnx.Dict({key: nnx.Param(value) for key, value in outer.items()})
+        if self.stacked:
+            layers = [Layer(arch, stack.kind, mesh, _stack_weights(arch, stack, weights)) for stack in stacks(arch)]
         else:
-            self.layers = nnx.List(
-                Layer(arch, mesh, {p.key: weights[p.template.format(i)] for p in inner}) for i in range(arch.layers)
-            )
+            layers = [Layer(arch, arch.kind(i), mesh, _layer_weights(arch, i, weights)) for i in range(arch.layers)]
+        self.layers = nnx.List(layers)
+        """With stacked weights, each of these holds a whole stack of layers."""
 
     @property
     def head(self) -> Float[Array, "vocab hidden"]:
-        return (self.embedding if self.untied_head is None else self.untied_head).get_value().astype(self.dtype)
+        return self.outer["embedding" if self.arch.tied else "head"].get_value().astype(self.dtype)
 
     def logits(self, hidden: Hidden) -> Float[Array, "rows tokens vocab"]:
-        return linear(hidden, self.head, self.mesh, jnp.float32)
+        return cap_logits(linear(hidden, self.head, self.mesh, jnp.float32), self.arch.logit_cap)
 
     def __call__(
         self,
         tokens: Int[Array, "rows tokens"],
         positions: Int[Array, "rows tokens"],
         attend: Attend,
-        caches: Any = None,
+        caches: Iterable[Any] | None = None,
         remat: bool = False,
-    ) -> tuple[Hidden, Any]:
-        """Returns the final hidden states, and every layer's new cache."""
-        by = rotation(self.arch, positions)
-        # The cast comes after the look-up, so that a frequent token's gradient is summed in float32.
-        x = constrain(self.embedding.get_value()[tokens].astype(self.dtype), self.mesh, "rows", None, None)
+        routing: Any = None,
+    ) -> Decoded:
+        """Runs the tokens through all layers.
 
-        def apply(x: Hidden, layer_and_cache: tuple[Layer, Any]) -> tuple[Hidden, Any]:
-            layer, cache = layer_and_cache
-            return layer(x, by, attend, cache)
-
-        if isinstance(self.layers, Layer):
-            x, caches = jax.lax.scan(
-                jax.checkpoint(apply, prevent_cse=False) if remat else apply, x, (self.layers, caches)
-            )
+        `caches` has one for each layer, and needs weights that are not stacked. `routing` says which experts to use,
+        and its first axis runs over the layers that have experts.
+        """
+        arch = self.arch
+        mixers = dict.fromkeys(kind.mixer for kind in arch.kinds)
+        rotations = {one: rotation(one.rope, one.head_size, positions) for one in mixers if isinstance(one, Attention)}
+        context = Context(attend, positions, rotations)
+        x = self._embed(tokens)
+        if self.stacked:
+            x, outputs = self._scan_layers(x, context, routing, remat)
         else:
-            caches = list(caches)
-            for i, layer in enumerate(self.layers):
-                x, caches[i] = apply(x, (layer, caches[i]))
-        return rms_norm(x, self.final_norm.get_value().astype(self.dtype), self.arch.norm_eps), caches
+            x, outputs = self._unroll_layers(x, context, routing, caches or [None] * arch.layers)
+        hidden = family_norm(arch, x, self.outer["final_norm"].get_value().astype(self.dtype))
+        return Decoded(hidden, outputs.cache, outputs.routing)
+
+    def _embed(self, tokens: Int[Array, "rows tokens"]) -> Hidden:
+        # The cast comes after the look-up, so that a frequent token's gradient is summed in float32.
+        x = constrain(self.outer["embedding"].get_value()[tokens].astype(self.dtype), self.mesh, "rows", None, None)
+        return x * self.arch.hidden**0.5 if self.arch.scales_embedding else x
+
+    def _unroll_layers(
+        self, x: Hidden, context: Context, routing: Any, caches: Iterable[Any]
+    ) -> tuple[Hidden, LayerOutputs]:
+        new_caches, reports = [], []
+        for layer, cache in zip(self.layers, caches, strict=True):
+            routes = layer.kind.feed_forward.routes
+            x, outputs = layer(x, context, LayerInputs(cache, _take(routing, len(reports)) if routes else None))
+            new_caches.append(outputs.cache)
+            if routes:
+                reports.append(outputs.routing)
+        return x, LayerOutputs(new_caches, jax.tree.map(lambda *each: jnp.stack(each), *reports) if reports else None)
+
+    def _scan_layers(self, x: Hidden, context: Context, routing: Any, remat: bool) -> tuple[Hidden, LayerOutputs]:
+        routed_layers = [number for number, kind in enumerate(self.arch.kinds) if kind.feed_forward.routes]
+        layers_of = dict(zip(stacks(self.arch), self.layers, strict=True))
+
+        def inputs_of(stack: Stack) -> LayerInputs:
+            if not stack.kind.feed_forward.routes:
+                return LayerInputs()
+            return LayerInputs(routing=_take(routing, np.searchsorted(routed_layers, stack.layers)))
+
+        reports, reporting_layers = [], []
+        for block in blocks(self.arch):
+            stacked = [(layers_of[stack], inputs_of(stack)) for stack in block.stacks]
+            x, outputs = _scan_block(block, x, stacked, context, remat)
+            for stack, of_stack in zip(block.stacks, outputs, strict=True):
+                if stack.kind.feed_forward.routes:
+                    reports.append(of_stack.routing)
+                    reporting_layers += stack.layers
+        if not reports:
+            return x, LayerOutputs([])
+        by_stack = jax.tree.map(lambda *each: jnp.concatenate(each), *reports)
+        return x, LayerOutputs([], _take(by_stack, np.argsort(reporting_layers)))
+
+
+def cap_logits(logits: jax.Array, cap: float | None) -> jax.Array:
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def _scan_block(
+    block: Block, x: Hidden, stacked: list[tuple[Layer, LayerInputs]], context: Context, remat: bool
+) -> tuple[Hidden, list[LayerOutputs]]:
+    """Runs a block's layers. For each stack it takes the layers and their inputs, and returns their outputs."""
+
+    def apply(x: Hidden, layer_and_inputs: tuple[Layer, LayerInputs]) -> tuple[Hidden, LayerOutputs]:
+        layer, given = layer_and_inputs
+        return layer(x, context, given)
+
+    def one_repeat(x: Hidden, shares: list[tuple[Layer, LayerInputs]]) -> tuple[Hidden, list[LayerOutputs]]:
+        outputs = []
+        for share in shares:
+            x, of_share = jax.lax.scan(jax.checkpoint(apply, prevent_cse=False) if remat else apply, x, share)
+            outputs.append(of_share)
+        return x, outputs
+
+    if block.repeats == 1:
+        return one_repeat(x, stacked)
+    by_repeat = jax.tree.map(lambda array: array.reshape(block.repeats, -1, *array.shape[1:]), stacked)
+    x, outputs = jax.lax.scan(one_repeat, x, by_repeat)
+    return x, jax.tree.map(partial(jax.lax.collapse, start_dimension=0, stop_dimension=2), outputs)
+
+
+def _stack_weights(arch: Architecture, stack: Stack, weights: Mapping[str, jax.Array]) -> Weights:
+    """Returns a stack's weights and any adapters of theirs, without the stack's prefix."""
+    keys = [row.key + suffix for row in arch.layer_rows(stack.kind) for suffix in ("", "_a", "_b")]
+    return {key: weights[stack.prefix + key] for key in keys if stack.prefix + key in weights}
+
+
+def _layer_weights(arch: Architecture, layer: int, weights: Mapping[str, jax.Array]) -> Weights:
+    return {row.key: weights[LAYER_NAME.format(layer) + row.name] for row in arch.layer_rows(arch.kind(layer))}
+
+
+def _take(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda array: array[index], tree)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from policy.families.architecture import Architecture
+from policy.families.pattern import stacks
 from policy.parameters import parameters
 
 
@@ -13,17 +14,19 @@ def forward_flops(arch: Architecture, prompt: int, answers: Iterable[int]) -> in
     A backward pass costs twice as much again.
     """
     per_token = _flops_per_token(arch)
-    # For each pair of a query and an earlier token, there is one product with the key and one with the value.
-    per_pair = 4 * arch.layers * arch.heads * arch.head_size
+    all_stacks = stacks(arch)
 
     def up_to(length: int) -> int:
-        return length * per_token + length * (length + 1) // 2 * per_pair
+        mixing = sum(len(stack.layers) * stack.kind.mixer.mixing_flops(length) for stack in all_stacks)
+        return length * per_token + mixing
 
     # An answer's last token never passes through the layers, since nothing is predicted from it.
-    each = [up_to(prompt + length - 1) - up_to(prompt) + 2 * length * arch.vocab * arch.hidden for length in answers]
-    return up_to(prompt) + sum(each) if each else 0
+    of_prompt = up_to(prompt)
+    each = [up_to(prompt + length - 1) - of_prompt + 2 * length * arch.vocab * arch.hidden for length in answers]
+    return of_prompt + sum(each) if each else 0
 
 
 @cache
 def _flops_per_token(arch: Architecture) -> int:
-    return 2 * arch.layers * sum(p.elements() for p in parameters(arch) if p.layers and len(p.shape) == 2)
+    matrices = [p for p in parameters(arch) if len(p.shape) > 1 and "vocab" not in p.axes]
+    return 2 * sum(round(p.elements() * p.row.used_share) * (p.layers or 1) for p in matrices)

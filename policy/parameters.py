@@ -1,7 +1,7 @@
-"""Declares every parameter once. Shapes, sharding and Hugging Face names all come from this table.
+"""Lists every parameter once. Shapes, sharding and Hugging Face names all come from this table.
 
-A tensor keeps Hugging Face's layout, (out, in). The learner stacks each per-layer parameter along a
-new first axis; files, snapshots and engines hold one tensor for each layer.
+The rows come from the model's family. A tensor keeps Hugging Face's layout, (out, in). The learner joins a parameter's
+tensors in one stack of layers along a new first axis; files, snapshots and engines hold one tensor for each layer.
 """
 
 import math
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from policy.base.config import Lora
 from policy.families.architecture import Architecture
+from policy.families.kinds import Row
+from policy.families.pattern import stacks
 
 # Logical axes that are not listed are replicated.
 MESH_AXIS = {
@@ -19,23 +21,35 @@ MESH_AXIS = {
     "kv_heads": "tensor",
     "mlp": "tensor",
 }
+LAYER_NAME = "model.layers.{}."
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """Describes one kind of tensor, such as the query projection that every layer has."""
+    """Describes one of the learner's arrays, such as the query projections of one stack of layers."""
 
     key: str
     template: str
     """The Hugging Face name, with {} for the layer's number."""
-    axes: tuple[str, ...]
-    shape: tuple[int, ...]
-    layers: int | None
-    """The number of layers that have this parameter, or None if it lies outside the layers."""
+    row: Row
+    layer_numbers: tuple[int, ...] = ()
+    """The layers whose tensors it stacks. There are none if it lies outside the layers."""
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_numbers)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return tuple(self.row.axes.split())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.row.shape
 
     @property
     def names(self) -> list[str]:
-        return [self.template.format(layer) for layer in range(self.layers or 1)]
+        return [self.template.format(layer) for layer in self.layer_numbers] or [self.template]
 
     @property
     def stacked_axes(self) -> tuple[str, ...]:
@@ -53,57 +67,26 @@ class Parameter:
 
 def parameters(arch: Architecture) -> list[Parameter]:
     """Returns the parameters that this model has."""
-    layer = "model.layers.{}."
-    # The columns are the key, the Hugging Face name, the logical axes, and whether the model has the parameter.
-    table = [
-        ("embedding", "model.embed_tokens.weight", "vocab hidden", True),
-        ("attention_norm", layer + "input_layernorm.weight", "scale", True),
-        ("q", layer + "self_attn.q_proj.weight", "heads hidden", True),
-        ("k", layer + "self_attn.k_proj.weight", "kv_heads hidden", True),
-        ("v", layer + "self_attn.v_proj.weight", "kv_heads hidden", True),
-        ("q_bias", layer + "self_attn.q_proj.bias", "heads", arch.qkv_bias),
-        ("k_bias", layer + "self_attn.k_proj.bias", "kv_heads", arch.qkv_bias),
-        ("v_bias", layer + "self_attn.v_proj.bias", "kv_heads", arch.qkv_bias),
-        ("q_norm", layer + "self_attn.q_norm.weight", "head_scale", arch.qk_norm),
-        ("k_norm", layer + "self_attn.k_norm.weight", "head_scale", arch.qk_norm),
-        ("o", layer + "self_attn.o_proj.weight", "hidden heads", True),
-        ("mlp_norm", layer + "post_attention_layernorm.weight", "scale", True),
-        ("gate", layer + "mlp.gate_proj.weight", "mlp hidden", True),
-        ("up", layer + "mlp.up_proj.weight", "mlp hidden", True),
-        ("down", layer + "mlp.down_proj.weight", "hidden mlp", True),
-        ("final_norm", "model.norm.weight", "scale", True),
-        ("head", "lm_head.weight", "vocab hidden", not arch.tied),
+    in_layers = [
+        Parameter(stack.prefix + row.key, LAYER_NAME + row.name, row, stack.layers)
+        for stack in stacks(arch)
+        for row in arch.layer_rows(stack.kind)
     ]
-    sizes = {
-        "vocab": arch.vocab,
-        "hidden": arch.hidden,
-        "heads": arch.heads * arch.head_size,
-        "kv_heads": arch.kv_heads * arch.head_size,
-        "mlp": arch.mlp,
-        "scale": arch.hidden,
-        "head_scale": arch.head_size,
-    }
-    return [
-        Parameter(
-            key,
-            template,
-            axes=tuple(axes.split()),
-            shape=tuple(sizes[axis] for axis in axes.split()),
-            layers=arch.layers if template.startswith(layer) else None,
-        )
-        for key, template, axes, present in table
-        if present
-    ]
+    before, after = (
+        [Parameter(row.key, row.name, row) for row in rows] for rows in (arch.input_rows(), arch.output_rows())
+    )
+    return before + in_layers + after
 
 
 def adapters(arch: Architecture, rank: int) -> list[Parameter]:
     """Returns LoRA's A and B for each projection, under PEFT's names."""
     table = []
     for p in parameters(arch):
-        if p.layers and len(p.shape) == 2:
-            name = f"base_model.model.{p.template.removesuffix('.weight')}.lora_"
-            table.append(Parameter(f"{p.key}_a", name + "A.weight", ("rank", p.axes[1]), (rank, p.shape[1]), p.layers))
-            table.append(Parameter(f"{p.key}_b", name + "B.weight", (p.axes[0], "rank"), (p.shape[0], rank), p.layers))
+        if p.layers and len(p.shape) == 2 and p.row.takes_lora:
+            module = f"base_model.model.{p.template.removesuffix('.weight')}"
+            a = Row(f"{p.key}_a", f"{module}.lora_A.weight", f"rank {p.axes[1]}", (rank, p.shape[1]))
+            b = Row(f"{p.key}_b", f"{module}.lora_B.weight", f"{p.axes[0]} rank", (p.shape[0], rank))
+            table += [Parameter(row.key, row.name, row, p.layer_numbers) for row in (a, b)]
     return table
 
 

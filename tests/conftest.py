@@ -13,7 +13,7 @@ import pytest
 # Short, since Ray's sockets lie in it.
 SCRATCH = Path(tempfile.mkdtemp(prefix="paceline-", dir="/tmp"))
 USERS_ENVIRONMENT = dict(os.environ)
-SUITES = "browser", "cluster", "downloads", "faults", "runs", "vllm"
+SUITES = "browser", "cluster", "downloads", "families", "faults", "runs", "vllm"
 QUICK_RUN = "test_fused_learns"
 """This one whole run stays in `make test`, so that the main suite too shows that a model learns."""
 

@@ -7,9 +7,14 @@ from cluster.plan.hardware import find_hardware
 from cluster.plan.remedy import checked_plan
 from paceline import load_config
 from paceline.driver.planning import workload_for
-from policy.families.architecture import Architecture
+from policy.families.llama import Llama
+from policy.families.qwen2 import Qwen2
+from policy.families.qwen3 import Qwen3
+from policy.families.rope import Rope
 
-LLAMA = Architecture("llama", 2, 64, 32, 8, 2, 64, 128, 4096, False, 1e-6, 1e4, None)
+LLAMA, QWEN2, QWEN3 = (
+    family(2, 64, 32, 8, 2, 64, 128, 4096, False, 1e-6, Rope(1e4)) for family in (Llama, Qwen2, Qwen3)
+)
 SMOL = replace(LLAMA, heads=9, kv_heads=3)
 LAPTOP = [{"Resources": {"CPU": 2}, "Labels": {}}]
 

@@ -83,11 +83,11 @@ def learner_memory(
     size = BYTES[dtype]
     whole_model = elements(arch, fsdp, tensor)
     trained = elements(arch, fsdp, tensor, lora)
-    trained_in_layers = trained if lora else arch.layers * _layer_elements(arch, fsdp, tensor)
+    trained_in_layers = trained if lora else sum(_layer_elements(arch, fsdp, tensor))
 
     layer_work = _learner_layer_work(arch, platform, dtype, tensor, tokens)
     # FSDP gathers one whole layer at a time, and the whole output head, which has the embedding's shape.
-    gathered_layer = _layer_elements(arch, 1, tensor) if fsdp > 1 else 0
+    gathered_layer = max(_layer_elements(arch, 1, tensor)) if fsdp > 1 else 0
     head = parameters(arch)[0].elements(1, tensor)
     trained_head = 0 if lora else head
 
@@ -162,9 +162,14 @@ def sampler_memory(engine: EngineLimits, shape: SamplerShape) -> DeviceMemory:
     )
 
 
-def _layer_elements(arch: Architecture, fsdp: int, tensor: int) -> int:
-    """Returns the number of one layer's weights that each device of such a mesh holds."""
-    return sum(parameter.elements(fsdp, tensor) for parameter in parameters(arch) if parameter.layers)
+def _layer_elements(arch: Architecture, fsdp: int, tensor: int) -> list[int]:
+    """Returns, for each layer, the number of its weights that each device of such a mesh holds."""
+    counts = [0] * arch.layers
+    for parameter in parameters(arch):
+        held = parameter.elements(fsdp, tensor)
+        for layer in parameter.layer_numbers:
+            counts[layer] += held
+    return counts
 
 
 def _largest_stacked_shard(arch: Architecture, fsdp: int, tensor: int) -> int:
@@ -198,6 +203,6 @@ def _learner_layer_work(arch: Architecture, platform: Platform, dtype: Dtype, te
 
 def _head_norm_work(arch: Architecture, tensor: int) -> int:
     """Returns the bytes that the norms of a layer's queries and keys compute for each token, in float32."""
-    if not arch.qk_norm:
+    if not any(parameter.row.key == "q_norm" for parameter in parameters(arch)):
         return 0
     return HEAD_NORM_BUFFERS * FLOAT32_BYTES * (arch.heads + arch.kv_heads) * arch.head_size // tensor

@@ -1,177 +1,124 @@
-"""Reads a model's shape from its config.json, and refuses any model that the decoder would compute wrongly.
+"""Defines `Architecture`, which holds all that paceline knows about a model's shape. Each family extends it."""
 
-A new model family starts here. This package's `__init__.py` lists the steps.
-"""
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
-import re
-import sys
-from dataclasses import dataclass
-from typing import Any
+from policy.families.config_file import LARGEST_SIZE, ConfigFile
+from policy.families.kinds import LayerKind, Row, norm_row
+from policy.families.rope import Rope, YarnScaling
 
-from policy.base.errors import PacelineError
-
-FAMILIES: dict[str, dict[str, int]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32},
-    "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
-}
-"""Maps each supported `model_type` to the values that transformers assumes when config.json leaves a key out."""
-
-FIXED: dict[str, Any] = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "use_sliding_window": False,
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1.0,
-}
-"""The decoder implements these options with one value only. A config.json that has another value is refused."""
-
-OTHER_TASK = re.compile(r"For(?!CausalLM)[A-Z]")
-"""Matches the name of a class that is no language model, such as LlamaForSequenceClassification."""
 MOST_LAYERS = 1000
-LARGEST_SIZE = 1 << 31
 
 
 @dataclass(frozen=True)
-class RopeScaling:
-    """Describes how Llama 3 stretches the low rotary frequencies to reach a longer context."""
+class Multimodal:
+    """Describes a checkpoint in which the language model lies beside others, such as a vision encoder."""
 
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_context: int
+    model_type: str
+    class_name: str
+    tied: bool
+    """What transformers assumes when config.json leaves out `tie_word_embeddings`."""
+    other_modules: tuple[str, ...]
+    """The modules that are no part of the language model. Training ignores their tensors, and the export keeps them."""
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """Holds all that the decoder, the table of parameters and the planner need to know about a model."""
+class Architecture(ABC):
+    family: ClassVar[str]
+    """The language model's `model_type` in config.json."""
+    class_name: ClassVar[str]
+    """The language model's class in transformers."""
+    defaults: ClassVar[dict[str, Any]]
+    """The values that transformers assumes when config.json leaves a key out."""
+    multimodal_form: ClassVar[Multimodal | None] = None
+    """The multimodal checkpoint that may hold this family's language model."""
+    unused_modules: ClassVar[tuple[str, ...]] = ()
+    """Modules that the files may hold, and that transformers ignores too. The export keeps their tensors."""
+    norm_adds_one: ClassVar[bool] = False
+    """Whether an RMS norm multiplies by 1 + weight."""
+    scales_embedding: ClassVar[bool] = False
+    """Whether embeddings are multiplied by sqrt(hidden)."""
 
-    family: str
-    """The `model_type` in config.json, which is a key of `FAMILIES`."""
     layers: int
     hidden: int
     heads: int
     kv_heads: int
     head_size: int
     mlp: int
-    """The width of the MLP's inner layer."""
+    """The width of the MLP's inner layer. Where layers differ in this or the three sizes above, `kind` has theirs."""
     vocab: int
     context: int
     """The most tokens that one sequence may have."""
     tied: bool
     """Whether the output head is the embedding matrix."""
     norm_eps: float
-    rope_theta: float
-    rope_scaling: RopeScaling | None
+    rope: Rope
+    logit_cap: float | None = field(default=None, kw_only=True)
+    """If set, the logits become cap · tanh(logits / cap)."""
+    multimodal: Multimodal | None = field(default=None, kw_only=True)
+    """The checkpoint's form, if it holds more than the language model."""
+    config: dict[str, Any] = field(default_factory=dict, kw_only=True, compare=False, repr=False)
+    """The content of the config.json that this was read from."""
+
+    @classmethod
+    @abstractmethod
+    def read(cls, config: ConfigFile) -> Self:
+        """Returns the shape that the language model's config describes, or refuses what would be computed wrongly."""
+
+    @abstractmethod
+    def kind(self, layer: int) -> LayerKind:
+        """Returns the kind of the layer with this number, which counts from 0."""
 
     @property
-    def qkv_bias(self) -> bool:
-        """Whether the query, key and value projections have a bias."""
-        return self.family == "qwen2"
+    def kinds(self) -> list[LayerKind]:
+        return [self.kind(layer) for layer in range(self.layers)]
 
-    @property
-    def qk_norm(self) -> bool:
-        """Whether each head's query and key pass through an RMS norm before RoPE."""
-        return self.family == "qwen3"
+    def layer_rows(self, kind: LayerKind) -> list[Row]:
+        """Returns the parameters of one layer of this kind."""
+        return [
+            norm_row("attention_norm", "input_layernorm", self.hidden),
+            *kind.mixer.rows(self.hidden),
+            norm_row("mlp_norm", "post_attention_layernorm", self.hidden),
+            *kind.feed_forward.rows(self.hidden),
+        ]
+
+    def input_rows(self) -> list[Row]:
+        """Returns the parameters that come before the layers. The embedding is the first."""
+        return [Row("embedding", "model.embed_tokens.weight", "vocab hidden", (self.vocab, self.hidden))]
+
+    def output_rows(self) -> list[Row]:
+        """Returns the parameters that come after the layers."""
+        rows = [norm_row("final_norm", "model.norm", self.hidden)]
+        if not self.tied:
+            rows.append(Row("head", "lm_head.weight", "vocab hidden", (self.vocab, self.hidden)))
+        return rows
 
     @property
     def config_overrides(self) -> dict[str, Any]:
         """The keys that a model's config.json may have wrong, with the values that vLLM and transformers need."""
-        return {"architectures": [f"{self.family.capitalize()}ForCausalLM"], "tie_word_embeddings": self.tied}
+        class_name = self.multimodal.class_name if self.multimodal else self.class_name
+        return {"architectures": [class_name], "tie_word_embeddings": self.tied}
 
 
-def read_architecture(config: dict[str, Any], name: str) -> Architecture:
-    """Returns the shape that `config`, the content of a config.json, describes. `name` is for messages."""
-    family = _read_family(config, name)
-    if config.get("quantization_config"):
-        raise PacelineError(f"model.name={name} is quantised. Use the unquantised model.")
-
-    config = {"rms_norm_eps": 1e-6, "rope_theta": 10_000, **FAMILIES[family], **config}
-    # transformers 5 writes rope_parameters; earlier releases wrote rope_theta and rope_scaling.
-    rope_key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    rope = config.get(rope_key) or {}
-    if not isinstance(rope, dict):
-        raise _bad_value(name, rope_key, rope, "an object")
-    options = config | rope
-    for key, supported in FIXED.items():
-        if options.get(key) not in (None, supported):
-            raise PacelineError(
-                f"model.name={name} has {key}={options[key]!s:.60} in its config.json. "
-                f"Use a model with {key}={supported}."
-            )
-    tied = config.get("tie_word_embeddings") or False
-    if tied not in (True, False):
-        raise _bad_value(name, "tie_word_embeddings", tied, "true or false")
-
-    heads = _size(config, "num_attention_heads", name)
-    hidden = _size(config, "hidden_size", name)
-    context = _size(config, "max_position_embeddings", name)
-    return Architecture(
-        family=family,
-        layers=_size(config, "num_hidden_layers", name, MOST_LAYERS),
-        hidden=hidden,
-        heads=heads,
-        kv_heads=_size(config, "num_key_value_heads", name) if config.get("num_key_value_heads") else heads,
-        head_size=_size(config, "head_dim", name) if config.get("head_dim") else hidden // heads,
-        mlp=_size(config, "intermediate_size", name),
-        vocab=_size(config, "vocab_size", name),
-        context=context,
-        tied=bool(tied),
-        norm_eps=_number(config, "rms_norm_eps", name),
-        rope_theta=_number(options, "rope_theta", name),
-        rope_scaling=_read_rope_scaling(rope, context, name),
-    )
-
-
-def _read_family(config: dict[str, Any], name: str) -> str:
-    """Returns the `model_type`. As in transformers, that decides, since trainers save a wrapper's name as the class."""
-    family = str(config.get("model_type", "unknown"))
-    classes = config.get("architectures") or f"{family}ForCausalLM"
-    class_name = str(classes[0] if isinstance(classes, list) else classes)
-    is_familys_class = class_name.lower().endswith(f"{family}forcausallm")
-    has_own_code = "auto_map" in config and not is_familys_class
-    if family not in FAMILIES or OTHER_TASK.search(class_name) or has_own_code:
-        raise PacelineError(
-            f"model.name={name} is a {class_name:.60} (model_type {family:.60}), which paceline cannot train. "
-            "Use a Llama 3.x, SmolLM2, Qwen2, Qwen2.5 or Qwen3 language model."
-        )
-    return family
-
-
-def _read_rope_scaling(rope: dict[str, Any], context: int, name: str) -> RopeScaling | None:
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return None
-    if kind != "llama3":
-        raise PacelineError(
-            f"model.name={name} scales RoPE by '{kind!s:.60}'; paceline implements only 'llama3'. "
-            "Use the model without RoPE scaling."
-        )
-    rope = {"original_max_position_embeddings": context} | rope
-    return RopeScaling(
-        factor=_number(rope, "factor", name),
-        low_freq_factor=_number(rope, "low_freq_factor", name),
-        high_freq_factor=_number(rope, "high_freq_factor", name),
-        original_context=_size(rope, "original_max_position_embeddings", name),
-    )
-
-
-def _size(config: dict[str, Any], key: str, name: str, most: int = LARGEST_SIZE) -> int:
-    value = _number(config, key, name)
-    if not (value.is_integer() and value <= most):
-        raise _bad_value(name, key, config[key], f"a whole number up to {most}")
-    return int(value)
-
-
-def _number(config: dict[str, Any], key: str, name: str) -> float:
-    if key not in config:
-        raise PacelineError(f"model.name={name} has no '{key}' in its config.json. Add it.")
-    value = config[key]
-    if type(value) not in (int, float) or not 0 < value < sys.float_info.max:
-        raise _bad_value(name, key, value, "a positive number")
-    return float(value)
-
-
-def _bad_value(name: str, key: str, value: Any, wanted: str) -> PacelineError:
-    return PacelineError(f"model.name={name} has {key}={value!r:.60} in its config.json. Make it {wanted}.")
+def read_common(config: ConfigFile, rope: Rope, mlp_key: str = "intermediate_size") -> dict[str, Any]:
+    """Returns the fields that every family has, which every config.json spells alike."""
+    heads = config.size("num_attention_heads")
+    hidden = config.size("hidden_size")
+    context = config.size("max_position_embeddings")
+    if isinstance(rope.scaling, YarnScaling):
+        # Qwen's instructions add YaRN to config.json, and leave max_position_embeddings as it was.
+        context = max(context, int(min(rope.scaling.factor * rope.scaling.original_context, LARGEST_SIZE)))
+    return {
+        "layers": config.size("num_hidden_layers", most=MOST_LAYERS),
+        "hidden": hidden,
+        "heads": heads,
+        "kv_heads": config.size("num_key_value_heads", default=heads),
+        "head_size": config.size("head_dim", default=hidden // heads),
+        "mlp": config.size(mlp_key),
+        "vocab": config.size("vocab_size"),
+        "context": context,
+        "tied": config.flag("tie_word_embeddings"),
+        "norm_eps": config.number("rms_norm_eps"),
+        "rope": rope,
+    }

@@ -27,30 +27,13 @@ class RandomModel(ModelSource):
 
 
 def as_config(arch: Architecture) -> dict[str, Any]:
-    """Returns the config.json from which `read_architecture` would read this shape."""
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": arch.rope_theta}
-    if scaling := arch.rope_scaling:
-        rope |= {
-            "rope_type": "llama3",
-            "factor": scaling.factor,
-            "low_freq_factor": scaling.low_freq_factor,
-            "high_freq_factor": scaling.high_freq_factor,
-            "original_max_position_embeddings": scaling.original_context,
-        }
-    return {
-        "model_type": arch.family,
-        **arch.config_overrides,
-        "num_hidden_layers": arch.layers,
-        "hidden_size": arch.hidden,
-        "num_attention_heads": arch.heads,
-        "num_key_value_heads": arch.kv_heads,
-        "head_dim": arch.head_size,
-        "intermediate_size": arch.mlp,
-        "vocab_size": arch.vocab,
-        "max_position_embeddings": arch.context,
-        "rms_norm_eps": arch.norm_eps,
-        "rope_parameters": rope,
-    }
+    """Returns the config.json that the shape was read from, cut down to the layers that the shape has."""
+    language_model = dict(arch.config.get("text_config") or {}) if arch.multimodal else dict(arch.config)
+    language_model["num_hidden_layers"] = arch.layers
+    if language_model.get("layer_types"):
+        language_model["layer_types"] = language_model["layer_types"][: arch.layers]
+    whole = arch.config | {"text_config": language_model} if arch.multimodal else language_model
+    return whole | arch.config_overrides
 
 
 def random_weights(arch: Architecture, mesh: "jax.sharding.Mesh", dtype: Dtype) -> dict[str, "jax.Array"]:
@@ -60,17 +43,20 @@ def random_weights(arch: Architecture, mesh: "jax.sharding.Mesh", dtype: Dtype) 
     from policy.sharding import stacked_shardings
 
     table = parameters(arch)
+    sharpened_key = "q_norm" if any(parameter.row.key == "q_norm" for parameter in table) else "q"
 
     def draw(parameter: Parameter, key: jax.Array) -> jax.Array:
         noise = jax.random.normal(key, parameter.stacked_shape)
-        if len(parameter.shape) == 2:
-            value = noise * parameter.shape[1] ** -0.5
+        if len(parameter.shape) > 1:
+            value = noise * parameter.shape[-1] ** -0.5
         elif parameter.key.endswith("norm"):
             value = 1 + 0.1 * noise
         else:
             value = 0.1 * noise
-        if parameter.key == ("q_norm" if arch.qk_norm else "q"):
+        if parameter.row.key == sharpened_key:
             value *= SHARPNESS
+        if parameter.key.endswith("norm") and arch.norm_adds_one:
+            value -= 1
         return value.astype(dtype)
 
     def draw_all() -> dict[str, jax.Array]:

@@ -11,8 +11,9 @@ from typing import NamedTuple, Self
 from policy.base.corrections import note_correction
 from policy.base.errors import PacelineError
 from policy.base.storage import is_remote
-from policy.families.architecture import Architecture, read_architecture
+from policy.families.architecture import Architecture
 from policy.families.known import KNOWN
+from policy.families.registry import read_architecture
 from policy.files.adapter import ADAPTER_CONFIG, read_adapter, read_adapter_config
 from policy.files.location import Location, find_location, read_json
 from policy.files.maxtext import find_checkpoint, locate_leaves

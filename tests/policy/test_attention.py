@@ -26,7 +26,7 @@ def attention_and_gradients(kernel, mesh, dtype=jnp.float32):
     q, k, v, probe = (jax.random.normal(key, (2, 64, n, 64), dtype) for key, n in zip(keys, (4, 2, 2, 4), strict=True))
 
     def run(q, k, v):
-        out = packed_attention(spans, shape, mesh)(q, k, v, None)[0]
+        out = packed_attention(spans, shape, mesh)(q, k, v, None, None)[0]
         out = jnp.where(real[..., None, None], out, 0)
         return (out * probe).sum(), out
 

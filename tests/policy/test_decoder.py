@@ -31,7 +31,7 @@ def logits_gap(folder, first_position=0, devices=1, tensor_parallel=1):
     def logits(weights):
         decoder = Decoder(model.architecture, mesh, "float32", weights)
         causal = np.tril(np.ones((1, 20, 20), bool))
-        hidden, _ = decoder(tokens, positions, lambda q, k, v, _: (masked_attention(q, k, v, causal), None))
+        hidden = decoder(tokens, positions, lambda q, k, v, *_: (masked_attention(q, k, v, causal), None)).hidden
         return hidden @ decoder.head.T
 
     inputs = {"position_ids": torch.tensor(positions), "attention_mask": torch.ones(tokens.shape)}

@@ -42,7 +42,7 @@ class Drawn(NamedTuple):
 
 def prefill(decoder: Decoder, cache: Cache, tokens: Int[Array, " chunk"], start: Int[Array, ""]) -> Cache:
     positions = (start + jnp.arange(len(tokens)))[None]
-    return decoder(tokens[None], positions, prefill_attention(positions), cache)[1]
+    return decoder(tokens[None], positions, prefill_attention(positions), cache).caches
 
 
 def decode(
@@ -63,7 +63,7 @@ def decode(
         at = tile.length + i
         attend = decode_attention(tile.places, at, span, reading)
         positions = tile.places.prompt_length + at
-        hidden, answers = decoder(token[:, None], positions[:, None], attend, zip(prompts, answers, strict=True))
+        hidden, answers, _ = decoder(token[:, None], positions[:, None], attend, zip(prompts, answers, strict=True))
         logits = constrain(decoder.logits(hidden)[:, 0], decoder.mesh, None, None)
         token, logprob = draw(logits, tile, tile.uniforms[:, i])
         drawn = Drawn(drawn.tokens.at[:, i].set(token), drawn.logprobs.at[:, i].set(logprob), drawn.count + live)

@@ -108,7 +108,7 @@ class JaxEngine:
         self._keep_prompt = keep_prompt.result()
         self._keep_answer = keep_answer.result()
 
-    def _compile_paging(self, cached: NamedSharding) -> None:
+    def _compile_paging(self, cached: list[NamedSharding]) -> None:
         """Compiles the programs that move a paused conversation's keys and values to the host and back."""
         zero = np.int32(0)
         read = jax.jit(partial(read_page, self._paused.page_size), out_shardings=cached)

@@ -16,6 +16,7 @@ from policy.attention import masked_attention
 from policy.base.config import Dtype
 from policy.decoder import Attend, Heads
 from policy.families.architecture import Architecture
+from policy.families.kinds import Attention, Mixer
 from policy.products import einsum
 from policy.sharding import sharding
 
@@ -49,13 +50,24 @@ class Reading(NamedTuple):
     """If set, the tile gathers this many rows at a time, and skips the idle rows at its end."""
 
 
-def cache_sharding(arch: Architecture, mesh: Mesh) -> NamedSharding:
-    return sharding(mesh, (None, "kv_heads"), (1, arch.kv_heads))
+def cache_sharding(arch: Architecture, mesh: Mesh) -> list[NamedSharding]:
+    """Returns the sharding of each layer's cache."""
+    return [_layer_sharding(kind.mixer, mesh) for kind in arch.kinds]
 
 
 def empty_cache(arch: Architecture, mesh: Mesh, dtype: Dtype, rows: int, length: int) -> Cache:
-    shape, where = (rows, arch.kv_heads, length, arch.head_size), cache_sharding(arch, mesh)
-    return [(jnp.zeros(shape, dtype, device=where), jnp.zeros(shape, dtype, device=where)) for _ in range(arch.layers)]
+    return [_empty_layer_cache(kind.mixer, mesh, dtype, rows, length) for kind in arch.kinds]
+
+
+def _layer_sharding(mixer: Mixer, mesh: Mesh) -> NamedSharding:
+    assert isinstance(mixer, Attention)
+    return sharding(mesh, (None, "kv_heads"), (1, mixer.kv_heads))
+
+
+def _empty_layer_cache(mixer: Mixer, mesh: Mesh, dtype: Dtype, rows: int, length: int) -> LayerCache:
+    assert isinstance(mixer, Attention)
+    shape, where = (rows, mixer.kv_heads, length, mixer.head_size), _layer_sharding(mixer, mesh)
+    return jnp.zeros(shape, dtype, device=where), jnp.zeros(shape, dtype, device=where)
 
 
 def prefill_attention(positions: Int[Array, "1 tokens"]) -> Attend:
@@ -64,9 +76,11 @@ def prefill_attention(positions: Int[Array, "1 tokens"]) -> Attend:
     It writes each token's key and value at its position, and then attends to all positions up to that one.
     """
 
-    def attend(q: Heads, k: Heads, v: Heads, cache: LayerCache) -> tuple[Heads, LayerCache]:
+    def attend(q: Heads, k: Heads, v: Heads, cache: LayerCache, window: int | None) -> tuple[Heads, LayerCache]:
         keys, values = _write(cache, k, v, jnp.zeros(1, jnp.int32), positions)
         visible = jnp.arange(keys.shape[2]) <= positions[..., None]
+        if window:
+            visible &= jnp.arange(keys.shape[2]) > positions[..., None] - window
         return masked_attention(q, keys, values, visible, kv_axes="rksh"), (keys, values)
 
     return attend
@@ -103,18 +117,20 @@ def decode_attention(places: Places, at: Int[Array, " width"], span: int, readin
     It reads only the first `span` tokens of any row.
     """
 
-    def attend(q: Heads, k: Heads, v: Heads, cache: tuple[LayerCache, LayerCache]) -> tuple[Heads, LayerCache]:
+    def attend(
+        q: Heads, k: Heads, v: Heads, cache: tuple[LayerCache, LayerCache], window: int | None
+    ) -> tuple[Heads, LayerCache]:
         prompts, answers = cache
         answers = _write(answers, k, v, places.slot, at[:, None])
         caches = (prompts, answers)
         grouped = q.reshape(len(q), k.shape[2], -1, q.shape[-1])
         size = reading.rows_at_once
         if not size:
-            return _attend(grouped, places, at, caches, span, reading.sharing).reshape(q.shape), answers
+            return _attend(grouped, places, at, caches, span, reading.sharing, window).reshape(q.shape), answers
 
         def some_rows(index: jax.Array, out: jax.Array) -> jax.Array:
             cut = partial(jax.lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size)
-            some = _attend(cut(grouped), jax.tree.map(cut, places), cut(at), caches, span, None)
+            some = _attend(cut(grouped), jax.tree.map(cut, places), cut(at), caches, span, None, window)
             return jax.lax.dynamic_update_slice_in_dim(out, some, index * size, 0)
 
         busy = (places.slot < len(answers[0])).sum()
@@ -132,6 +148,7 @@ def _attend(
     caches: tuple[LayerCache, LayerCache],
     span: int,
     sharing: tuple[int, int] | None,
+    window: int | None,
 ) -> jax.Array:
     """Attends to each row's prompt and to its answer so far, with one softmax over both."""
     if sharing:
@@ -153,6 +170,11 @@ def _attend(
     split = prompt_keys.shape[2]
     scores = product(SCORES, q, prompt_keys, of_prompts=True), product(SCORES, q, keys)
     visible = jnp.arange(split) < places.prompt_length[:, None], jnp.arange(keys.shape[2]) <= at[:, None]
+    if window:
+        # This is the first visible position, counted from the start of the answer's slot. It may lie in the prompt.
+        first = at[:, None] - window + 1
+        in_prompt = jnp.arange(split) - places.prompt_length[:, None]
+        visible = visible[0] & (in_prompt >= first), visible[1] & (jnp.arange(keys.shape[2]) >= first)
     masked = jnp.where(jnp.concatenate(visible, -1)[:, None, None], jnp.concatenate(scores, -1), -jnp.inf)
     weights = jax.nn.softmax(masked * q.shape[-1] ** -0.5).astype(values.dtype)
     out = product(MIX, weights[..., :split], prompt_values, of_prompts=True)

@@ -2,6 +2,7 @@
 
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
+from policy.families.kinds import Attention
 from policy.parameters import elements, parameters
 from rollout.config import RolloutConfig
 from rollout.engines.embedded.tiling import PREFILL_CHUNK, choose_tiling
@@ -56,8 +57,14 @@ def _cache_bytes(shape: SamplerShape) -> int:
     answer_tokens = tiling.slots * shape.max_new_tokens
     # The engine has one more row, as long as an episode, in which it prefills.
     tokens = prompt_tokens + answer_tokens + shape.longest_episode
-    # If the devices do not divide the KV heads, every device keeps all of them.
-    kv_heads = arch.kv_heads // shape.devices if arch.kv_heads % shape.devices == 0 else arch.kv_heads
-    keys = tokens * arch.layers * kv_heads * arch.head_size * shape.element_bytes
+    mixers = [kind.mixer for kind in arch.kinds]
+    per_token = sum(_key_elements(mixer, shape.devices) for mixer in mixers if isinstance(mixer, Attention))
     # The values are as large as the keys.
-    return 2 * keys
+    return 2 * tokens * per_token * shape.element_bytes
+
+
+def _key_elements(attention: Attention, devices: int) -> int:
+    """Returns how many elements of one token's key a device holds."""
+    # If the devices do not divide the KV heads, every device keeps all of them.
+    kv_heads = attention.kv_heads // devices if attention.kv_heads % devices == 0 else attention.kv_heads
+    return kv_heads * attention.head_size

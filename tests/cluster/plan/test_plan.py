@@ -17,7 +17,7 @@ from policy.parameters import elements
 from rollout.config import RolloutConfig
 from rollout.engines.embedded.limits import EmbeddedLimits
 from rollout.engines.registry import ENGINES
-from tests.plans import LAPTOP, LLAMA, SMOL, gpus, plan, tpus, workload
+from tests.plans import LAPTOP, LLAMA, QWEN2, QWEN3, SMOL, gpus, plan, tpus, workload
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -172,14 +172,14 @@ def test_vllm_leaves_room_for_a_learner_on_the_same_chips():
         (V7X, "sampler_topology=2x2x1 placement=fused", LLAMA, "needs cluster.placement=split"),
         (V7X, "sampler_topology=2x2x1 rollout.tensor_parallel=16", LLAMA, "sampler hosts of 4"),
         (V7X, "placement=fused learner_chips=4", LLAMA, "ask for 5 tpu7x chips"),
-        (V7X, "", replace(LLAMA, family="qwen2"), "(?s)a Qwen2 with an untied head.*works: rollout.engine=jax$"),
+        (V7X, "", QWEN2, "(?s)a Qwen2 with an untied head.*works: rollout.engine=jax$"),
         (
             V7X,
             "",
-            replace(LLAMA, family="qwen3", kv_heads=1, head_size=64),
+            replace(QWEN3, kv_heads=1, head_size=64),
             "(?s)1 KV heads.*rollout.tensor_parallel=1$",
         ),
-        (V7X, "", replace(LLAMA, family="qwen3"), "a Qwen with heads of size 2"),
+        (V7X, "", QWEN3, "a Qwen with heads of size 2"),
         (V7X, "rollout.vllm_memory_fraction=0.05", EIGHT_B, "(?s)no KV cache.*vllm_memory_fraction=null$"),
         (
             V7X,

@@ -10,8 +10,8 @@ from learner.setup import LearnerSetup
 from paceline import PacelineError, load_config
 from paceline.doctor.credentials import check_tokens
 from policy import attention
-from policy.families.architecture import read_architecture
 from policy.families.known import KNOWN
+from policy.families.registry import read_architecture
 from policy.files.random_model import RandomModel
 from tests.plans import LLAMA
 

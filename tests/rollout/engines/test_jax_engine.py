@@ -130,7 +130,8 @@ def test_a_gpus_programs_lower_for_cuda(tiny, monkeypatch):
     monkeypatch.setattr(jax_engine, "jax", SimpleNamespace(**vars(jax) | {"jit": jit_and_lower_for_cuda}))
     monkeypatch.setattr(jax_engine, "choose_tiling", lambda _, *sizes: tiling.choose_tiling(False, *sizes))
     gpu = SimpleNamespace(devices=np.array([SimpleNamespace(platform="gpu")]))
-    monkeypatch.setattr("policy.decoder.linear", lambda x, weight, _, *out: linear(x, weight, gpu, *out))
+    for module in ("policy.decoder", "policy.layer"):
+        monkeypatch.setattr(f"{module}.linear", lambda x, weight, _, *out: linear(x, weight, gpu, *out))
     JaxEngine(sampler_setup(tiny(), dtype="bfloat16", concurrent_episodes=32), jax.devices()[:1])
     assert sum("@jit_run_decode" in text for text in texts) == 2
     assert len(texts) == 5 and all("bf16" in text for text in texts)

@@ -1,0 +1,119 @@
+"""Describes the kinds of layer that families are built from, and the rows of parameters that each part has.
+
+A layer has a mixer, through which tokens see each other, and a feed-forward, which treats each token alone. These
+records hold only sizes and options, so the planner reads them without JAX. `policy/decoder.py` computes them.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from policy.families.rope import Rope
+
+type Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Row:
+    """Declares one tensor of a layer, or one that lies outside the layers."""
+
+    key: str
+    """The name by which the decoder asks for it."""
+    name: str
+    """The Hugging Face name. For a layer's tensor, it is what follows `model.layers.<number>.`."""
+    axes: str
+    """The logical axes, separated by spaces. `MESH_AXIS` says how each is sharded."""
+    shape: tuple[int, ...]
+    takes_lora: bool = True
+    """Whether LoRA adapts it, if it is a matrix in a layer."""
+    frozen: bool = False
+    """Whether training leaves it as it is."""
+    used_share: float = 1
+    """The share of its elements that one token is multiplied with. It is below 1 for experts."""
+    per_expert: tuple[str, ...] = ()
+    """Files may instead hold each expert's matrix in these equal parts, joined along its first axis. The names are
+    like `name`, with {expert} for the expert's number."""
+
+
+class Mixer(Protocol):
+    def rows(self, hidden: int) -> list[Row]: ...
+
+    def mixing_flops(self, length: int) -> int:
+        """Returns the FLOPs for a sequence of this length, apart from the products with the weights."""
+
+
+class FeedForward(Protocol):
+    @property
+    def routes(self) -> bool:
+        """Whether it chooses experts for each token."""
+
+    def rows(self, hidden: int) -> list[Row]: ...
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope
+    window: int | None = None
+    """If set, a token sees only this many tokens, itself included."""
+    scale: float | None = None
+    """Multiplies the scores, in place of the usual 1 / sqrt(head size)."""
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    """Whether each head's query and key pass through an RMS norm before RoPE."""
+
+    def rows(self, hidden: int) -> list[Row]:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        rows = [
+            Row("q", "self_attn.q_proj.weight", "heads hidden", (queries, hidden)),
+            Row("k", "self_attn.k_proj.weight", "kv_heads hidden", (keys, hidden)),
+            Row("v", "self_attn.v_proj.weight", "kv_heads hidden", (keys, hidden)),
+        ]
+        if self.qkv_bias:
+            rows += [
+                Row("q_bias", "self_attn.q_proj.bias", "heads", (queries,)),
+                Row("k_bias", "self_attn.k_proj.bias", "kv_heads", (keys,)),
+                Row("v_bias", "self_attn.v_proj.bias", "kv_heads", (keys,)),
+            ]
+        if self.qk_norm:
+            rows += [
+                Row("q_norm", "self_attn.q_norm.weight", "head_scale", (self.head_size,)),
+                Row("k_norm", "self_attn.k_norm.weight", "head_scale", (self.head_size,)),
+            ]
+        return [*rows, Row("o", "self_attn.o_proj.weight", "hidden heads", (hidden, queries))]
+
+    def mixing_flops(self, length: int) -> int:
+        seen = min(length, self.window or length)
+        pairs = seen * (seen + 1) // 2 + (length - seen) * seen
+        # For each pair of a query and a token that it sees, there is one product with the key and one with the value.
+        return 4 * pairs * self.heads * self.head_size
+
+
+@dataclass(frozen=True)
+class Mlp:
+    width: int
+    activation: Activation = "silu"
+
+    @property
+    def routes(self) -> bool:
+        return False
+
+    def rows(self, hidden: int) -> list[Row]:
+        return [
+            Row("gate", "mlp.gate_proj.weight", "mlp hidden", (self.width, hidden)),
+            Row("up", "mlp.up_proj.weight", "mlp hidden", (self.width, hidden)),
+            Row("down", "mlp.down_proj.weight", "hidden mlp", (hidden, self.width)),
+        ]
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    mixer: Mixer
+    feed_forward: FeedForward
+    output_norms: bool = False
+    """Whether the outputs of the mixer and the feed-forward pass through norms too, as their inputs do."""
+
+
+def norm_row(key: str, module: str, size: int) -> Row:
+    return Row(key, f"{module}.weight", "scale", (size,))
