@@ -4,7 +4,8 @@ import heapq
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from policy.base.episodes import Episode, Finish, Group, Segment
+from policy.base.episodes import Episode, Group, Segment
+from policy.base.routing import split_routing
 from policy.snapshot import Snapshot, verify
 from rollout.engines.interface import Engine, Output, Request
 from rollout.setup import Order
@@ -34,11 +35,17 @@ class _OpenEpisode:
         if output.tokens:
             self.segments += (Segment(len(output.tokens), version),)
 
-    def finished(self, finish: Finish) -> Episode:
-        version = self.segments[0].version
-        assert version is not None
-        tokens = self.request.sampled[self.request.turn_start :]
-        return Episode(tokens, self.logprobs, version, finish, segments=self.segments)
+    def finished(self, output: Output, version: int) -> Episode:
+        """Returns the episode that ends with this output, which `version` sampled."""
+        self.extend(output, version)
+        request = self.request
+        first_version = self.segments[0].version
+        assert first_version is not None and output.finish is not None
+        routing = None
+        if output.routing is not None:
+            routing = split_routing(output.routing, len(request.prompt), len(request.sampled), version)
+        tokens = request.sampled[request.turn_start :]
+        return Episode(tokens, self.logprobs, first_version, output.finish, segments=self.segments, routing=routing)
 
 
 class Sampler:
@@ -76,12 +83,10 @@ class Sampler:
             self._submit(heapq.heappop(self._turns)[-1])
         completed = []
         for output in self._engine.step():
-            assert output.finish is not None
             episode = self._open.pop(output.id)
-            episode.extend(output, self.version)
             order = episode.group.order
             done = episode.group.episodes
-            done[episode.index] = episode.finished(output.finish)
+            done[episode.index] = episode.finished(output, self.version)
             if len(done) == order.group_size:
                 completed.append((order, Group(order.ticket, order.prompt, tuple(done[i] for i in sorted(done)))))
         return completed

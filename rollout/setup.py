@@ -61,6 +61,8 @@ class SamplerSetup:
     """The tokenizer as JSON. Only stop strings need it."""
     has_turns: bool = False
     """Whether episodes may go on after a reply from their environment."""
+    returns_routing: bool = False
+    """Whether the engine says which experts it chose. It is never set for a model without experts."""
 
 
 @dataclass(frozen=True)

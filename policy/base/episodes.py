@@ -2,11 +2,13 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool
+
+from policy.base.routing import Routing
 
 type Tokens = tuple[int, ...]
 type Message = dict[str, Any]
@@ -70,6 +72,8 @@ class Episode:
     tool_calls: int = 0
     failed_calls: int = 0
     """The number of tool calls whose result was an error."""
+    routing: Routing | None = field(default=None, compare=False, repr=False)
+    """The experts that the sampler chose, if the model has any and the learner is to replay them."""
 
     def __post_init__(self) -> None:
         if len(self.tokens) != len(self.logprobs):
@@ -131,5 +135,21 @@ class Group:
     restarts: int = 0
     """The number of times that an episode began again after a fault of its environment."""
 
+    def __post_init__(self) -> None:
+        # The learner computes a prompt once for all its answers, so they share one routing of it, which is the newest.
+        # Pickle then sends that array once.
+        routed = [(self.prompt_of(one).tokens, one.routing) for one in self.episodes if one.routing]
+        if routed:
+            newest = dict(sorted(routed, key=lambda pair: pair[1].prompt_version))
+            episodes = (_with_prompt_routing(one, newest.get(self.prompt_of(one).tokens)) for one in self.episodes)
+            object.__setattr__(self, "episodes", tuple(episodes))
+
     def prompt_of(self, episode: Episode) -> Prompt:
         return episode.prompt or self.prompt
+
+
+def _with_prompt_routing(episode: Episode, shared: Routing | None) -> Episode:
+    if episode.routing is None or shared is None or episode.routing.prompt is shared.prompt:
+        return episode
+    routing = replace(episode.routing, prompt=shared.prompt, prompt_version=shared.prompt_version)
+    return replace(episode, routing=routing)

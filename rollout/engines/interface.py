@@ -1,9 +1,10 @@
 """What a sampler needs from an inference engine. Tokens go in and come out as ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from policy.base.episodes import Finish, Tokens
+from policy.base.routing import Choices
 from policy.snapshot import Snapshot
 from rollout.setup import Sampling
 
@@ -34,6 +35,12 @@ class Output:
     logprobs: tuple[float, ...]
     finish: Finish | None
     """Why the answer ended, or None if it was aborted."""
+    routing: Choices | None = field(default=None, compare=False)
+    """If the setup has `returns_routing`, a finished request has the experts that the present weights chose.
+
+    There is a row for each token of `prompt`, `sampled` and `tokens` but the very last, in `choice_dtype`. The engine
+    may leave out the first rows, if it gave them for the conversation's last turn and has loaded no weights since.
+    """
 
 
 class Engine(Protocol):
