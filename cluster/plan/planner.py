@@ -132,7 +132,7 @@ def _check_learner(workload: Workload, hardware: Hardware, layout: Layout) -> No
 def _check_samplers(workload: Workload, hardware: Hardware, layout: Layout, engine: EngineLimits) -> None:
     arch = workload.arch
     _check_tensor_parallel("rollout.tensor_parallel", layout.sampler_devices, arch, engine.can_repeat_kv_heads(arch))
-    engine.check_model(arch, workload.model.name)
+    engine.check_model(arch, workload.model.name, layout.sampler_devices)
     engine.check_platform(hardware.chip.platform)
     engine.check_settings(workload.rollout)
 

@@ -83,8 +83,8 @@ class EngineLimits(Protocol):
     def check_platform(self, platform: str) -> None:
         """Raises if the engine does not run on this platform, which is `cpu`, `gpu` or `tpu`."""
 
-    def check_model(self, arch: Architecture, name: str) -> None:
-        """Raises if the engine cannot load the model."""
+    def check_model(self, arch: Architecture, name: str, devices: int) -> None:
+        """Raises if the engine cannot load the model on this many devices."""
 
     def check_settings(self, settings: RolloutConfig) -> None:
         """Raises if a setting is given that would do nothing on this engine."""

@@ -33,6 +33,11 @@ def vllm_on_cpu():
     for name in ("get_step_fn_compiler_options", "get_sampling_compiler_options"):
         setattr(compiler_options, name, dict)
 
+    from vllm.model_executor.models import registry
+
+    # vLLM inspects each model class in a new process, which spends 25 s on importing vLLM again.
+    registry._run_in_subprocess = lambda inspect: inspect()
+
     from tpu_inference import utils
 
     # A CPU device has no memory statistics. A small figure keeps the KV cache small, and so the tests quick.

@@ -21,7 +21,7 @@ class EmbeddedLimits:
     def check_platform(self, platform: str) -> None:
         """The engine runs wherever JAX does."""
 
-    def check_model(self, arch: Architecture, name: str) -> None:
+    def check_model(self, arch: Architecture, name: str, devices: int) -> None:
         """The engine runs the learner's own decoder, so it loads every model that can be trained."""
 
     def check_settings(self, settings: RolloutConfig) -> None:

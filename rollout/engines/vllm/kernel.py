@@ -5,7 +5,7 @@ It derives both sizes from vLLM's `max_model_len`, and does not check that its t
 not, the last tile reads past the block, and attention is wrong with no error. So this module asks tpu-inference which
 sizes it would choose, and lengthens `max_model_len` until they divide.
 
-`limits.py` tells the planner how long that can become. The process must have called `prepare_for_vllm`.
+`cache_size.py` tells the planner how long that can become. The process must have called `prepare_for_vllm`.
 """
 
 import math
@@ -18,7 +18,8 @@ from tpu_inference.kernels.ragged_paged_attention.v3 import kernel
 from tpu_inference.layers.vllm.backends.flash_attn import PallasAttentionBackend
 
 from policy.base.config import Dtype
-from rollout.engines.vllm.limits import MOST_BATCHED_TOKENS, UNPADDED_HEAD_SIZE
+from rollout.engines.vllm.cache_size import UNPADDED_HEAD_SIZE, attention_layers, kv_heads_on_device
+from rollout.engines.vllm.limits import MOST_BATCHED_TOKENS
 from rollout.setup import SamplerSetup
 
 # The engine runs the kernel for requests that decode one token, and for all others as "mixed". It never uses the third
@@ -90,21 +91,30 @@ class KernelShape:
         )
 
 
-def unrounded_shape(setup: SamplerSetup, devices: int) -> KernelShape:
-    """Returns the shape whose length is just that of the longest episode."""
-    arch = setup.model.architecture
+def unrounded_shapes(setup: SamplerSetup, devices: int) -> list[KernelShape]:
+    """Returns each shape that the model's attention layers have, with just the length of the longest episode."""
     length = setup.longest_prompt + setup.max_new_tokens
     episodes = setup.concurrent_episodes
-    return KernelShape(
-        dtype=setup.dtype,
-        heads=arch.heads // devices,
-        # With more devices than KV heads, each device holds a copy of one head.
-        kv_heads=max(1, arch.kv_heads // devices),
-        head_size=arch.head_size,
-        max_model_len=length,
-        max_num_seqs=episodes,
-        max_num_batched_tokens=max(episodes, min(MOST_BATCHED_TOKENS, episodes * length)),
+    shapes = (
+        KernelShape(
+            dtype=setup.dtype,
+            heads=attention.heads // devices,
+            kv_heads=kv_heads_on_device(attention, devices),
+            head_size=attention.head_size,
+            max_model_len=length,
+            max_num_seqs=episodes,
+            max_num_batched_tokens=max(episodes, min(MOST_BATCHED_TOKENS, episodes * length)),
+        )
+        for attention in attention_layers(setup.model.architecture)
     )
+    return list(dict.fromkeys(shapes))
+
+
+def round_lengths(shapes: list[KernelShape]) -> list[KernelShape]:
+    """Returns the shapes with one `max_model_len`, at which the kernel is right for all of them."""
+    # Whether a length is right does not depend on the heads, but for those that have a kernel without tiles.
+    length = max(round_length(shape).max_model_len for shape in shapes)
+    return [replace(shape, max_model_len=length) for shape in shapes]
 
 
 def round_length(shape: KernelShape) -> KernelShape:
@@ -117,18 +127,28 @@ def round_length(shape: KernelShape) -> KernelShape:
     return shape
 
 
-def block_overrides(shape: KernelShape) -> dict[str, str]:
-    """Returns the environment variables that shrink those of the kernel's blocks that would not fit in VMEM."""
-    if not _has_tiles(shape):
+def block_overrides(*shapes: KernelShape) -> dict[str, str]:
+    """Returns the environment variables that shrink those of the kernel's blocks that would not fit in VMEM.
+
+    A variable holds for all of the model's layers, so its blocks have to fit with each of their shapes.
+    """
+    tiled = [shape for shape in shapes if _has_tiles(shape)]
+    if not tiled:
         return {}
     room = VMEM_SHARE * pltpu.get_tpu_info().vmem_capacity_bytes
+
+    def vmem_bytes(blocks: Blocks) -> int:
+        return max(shape.vmem_bytes(blocks) for shape in tiled)
+
     overrides = {}
     for case, variable in OVERRIDES.items():
-        blocks = default = shape.default_blocks(case)
-        while shape.vmem_bytes(blocks) > room and (smaller := _smaller_blocks(blocks, shape.page_size)):
-            blocks = min(smaller, key=shape.vmem_bytes)
-        if blocks != default:
-            overrides[variable] = ",".join(map(str, blocks))
+        defaults = {shape: shape.default_blocks(case) for shape in tiled}
+        if all(shape.vmem_bytes(blocks) <= room for shape, blocks in defaults.items()):
+            continue
+        blocks = min(defaults.values(), key=vmem_bytes)
+        while vmem_bytes(blocks) > room and (smaller := _smaller_blocks(blocks, tiled[0].page_size)):
+            blocks = min(smaller, key=vmem_bytes)
+        overrides[variable] = ",".join(map(str, blocks))
     return overrides
 
 

@@ -52,9 +52,11 @@ def to_array(tensors: Sequence[jax.Array], layout: Layout) -> jax.Array:
     inputs = layout.shape[:-1]
     shares = []
     for tensor, part in zip(tensors, layout.parts, strict=True):
-        outputs = tensor.shape[-2]
+        # A bias has only the axis of the outputs.
+        transposed = tensor.mT if tensor.ndim > 1 else tensor
+        outputs = transposed.shape[-1]
         ends = [outputs * end // sum(part.widths) for end in accumulate(part.widths)]
-        projections = jnp.split(tensor.swapaxes(-1, -2), ends[:-1], axis=-1)
+        projections = jnp.split(transposed, ends[:-1], axis=-1)
         for projection, width in zip(projections, part.widths, strict=True):
             by_device = projection.reshape(*inputs, layout.shards // part.copies, -1).repeat(part.copies, axis=-2)
             shares.append(_pad(by_device, (*inputs, layout.shards, width // layout.shards)))

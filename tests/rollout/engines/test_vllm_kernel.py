@@ -18,7 +18,8 @@ from policy.families.known import KNOWN
 from rollout.engines.interface import Request
 from rollout.engines.limits import SamplerShape
 from rollout.engines.registry import make_engine
-from rollout.engines.vllm.limits import VllmLimits, least_cached_tokens
+from rollout.engines.vllm.cache_size import least_cached_tokens
+from rollout.engines.vllm.limits import VllmLimits
 from rollout.setup import SamplerSetup, Sampling
 from tests.hooks import patches
 from tests.tiny import VOCAB, reference_logprobs, reference_model, sampler_setup, snapshot_of
@@ -53,7 +54,8 @@ def own_environment():
 def shape_for(sizes, model, length, devices=1, dtype="bfloat16", episodes=256):
     source = SimpleNamespace(architecture=KNOWN[model])
     setup = SamplerSetup("vllm", source, dtype, (), 1, length - 1, 8, episodes, 0.9, 0)
-    return sizes.unrounded_shape(setup, devices)
+    (shape,) = sizes.unrounded_shapes(setup, devices)
+    return shape
 
 
 def planned_cache_bytes(arch, dtype, devices, tokens):
