@@ -1,11 +1,11 @@
-"""Plain JAX in place of tpu-inference's Pallas kernels, which do not compile for a CPU. Each keeps its kernel's call."""
+"""Plain JAX in place of tpu-inference's Pallas kernels, which do not compile for a CPU."""
 
 import jax
 import jax.numpy as jnp
 
 
 def _locate(count, lengths, boundaries, distribution):
-    """The batch's tokens lie end to end. Returns each one's request, its position there, and whether it is no padding."""
+    """The batch's tokens lie end to end. Returns each one's request and position, and whether it is no padding."""
     token, requests = jnp.arange(count), len(lengths)
     ends = jnp.where(jnp.arange(requests) < distribution[2], boundaries[1:], count + 1)
     request = jnp.minimum(jnp.searchsorted(ends, token, side="right"), requests - 1)

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rollout.engines.vllm.start import prepare_for_vllm

@@ -56,18 +56,18 @@ class TorchaxWeights:
         self._dtype = jnp.dtype(dtype)
         self._shardings = shardings
         # The other arrays are constants, such as RoPE's table.
-        weights = runner.model.model.state_dict(keep_vars=True).keys() & runner.state.keys()
-        sources = {key: self._find_source(key) for key in weights if not key.endswith(CACHE_SCALES)}
-        if lacking := sorted(key for key, source in sources.items() if not set(source.names) <= shardings.keys()):
+        weights = runner.model.model.state_dict(keep_vars=True)
+        keys = [key for key in runner.state if key in weights and not key.endswith(CACHE_SCALES)]
+        sources = {key: self._find_source(key) for key in keys}
+        if lacking := [key for key in keys if not set(sources[key].names) <= shardings.keys()]:
             raise PacelineError(
                 f"vLLM's model has {lacking[0].removeprefix(KEY_PREFIX)}, for which the learner has no tensor. Check "
                 "that the engine's packages are those in constraints.txt, or use rollout.engine=jax."
             )
         # A snapshot's chunks arrive in its order, so each array is made as soon as its last part is there.
         place = {name: index for index, name in enumerate(shardings)}
-        self._sources = dict(
-            sorted(sources.items(), key=lambda item: (max(place[name] for name in item[1].names), item[0]))
-        )
+        keys.sort(key=lambda key: max(place[name] for name in sources[key].names))
+        self._sources = {key: sources[key] for key in keys}
 
     def load(self, snapshot: Snapshot) -> None:
         state = self._runner.state
