@@ -16,10 +16,13 @@ FEW_TOKENS = 32
 """Up to this many tokens, a CPU computes a product with the weight on the left."""
 
 
+def precision_for(x: jax.Array) -> jax.lax.Precision | None:
+    """Returns full precision for float32 inputs, which accelerators would otherwise round."""
+    return jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+
+
 def einsum(formula: str, a: jax.Array, b: jax.Array, out: Any = None) -> jax.Array:
-    """Computes the product at full precision for float32 inputs, which accelerators would otherwise round."""
-    precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=out)
+    return jnp.einsum(formula, a, b, precision=precision_for(a), preferred_element_type=out)
 
 
 def linear(x: Inputs, weight: Weight, mesh: Mesh, out: Any = None) -> Outputs:

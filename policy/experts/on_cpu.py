@@ -1,0 +1,114 @@
+"""Runs the experts' MLPs on a CPU, where XLA's grouped product would pass every token through every expert.
+
+A loop walks over the sorted pairs of a token and an expert, one block at a time, and skips the experts that no token
+chose. A block belongs to one expert. If it reaches past that expert's pairs, the next block overwrites the excess.
+Every block has the same shape, so a token's result does not depend on the other tokens, even in its last bit.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from policy.products import FEW_TOKENS, einsum
+
+type Pairs = Float[Array, "pairs features"]
+type Activation = Callable[[jax.Array], jax.Array]
+
+SMALLEST_BLOCK = 8
+LARGEST_BLOCK = 128
+"""A larger block wastes more at the end of each expert's pairs. A smaller one reads the expert's weights more often."""
+
+
+class _Block(NamedTuple):
+    expert: jax.Array
+    start: jax.Array
+    size: int
+    is_used: jax.Array
+    """Whether each of the block's rows is one of the expert's pairs."""
+
+    def read(self, array: Pairs) -> Pairs:
+        return jax.lax.dynamic_slice_in_dim(array, self.start, self.size)
+
+    def write(self, array: Pairs, rows: Pairs) -> Pairs:
+        return jax.lax.dynamic_update_slice_in_dim(array, rows, self.start, axis=0)
+
+
+def block_size(pairs: int, experts: int) -> int:
+    """Returns the largest power of two that the pairs fill for each expert, within the two limits."""
+    mean_load = max(SMALLEST_BLOCK, pairs // experts)
+    return min(1 << (mean_load.bit_length() - 1), LARGEST_BLOCK)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def mlps_in_blocks(
+    activation: Activation, size: int, pairs: Pairs, sizes: Int[Array, " experts"], gate_up: jax.Array, down: jax.Array
+) -> Pairs:
+    """Runs each expert on its stretch of the pairs. `sizes` are their lengths, and a spare block must follow them."""
+    return _forward(activation, size, pairs, sizes, gate_up, down)[0]
+
+
+def _forward(activation, size, pairs, sizes, gate_up, down):
+    def one_block(block, results):
+        outputs, inner = results
+        projected = _linear(block.read(pairs), gate_up[block.expert])
+        output = _linear(_gated(activation, projected), down[block.expert])
+        return block.write(outputs, output), block.write(inner, projected)
+
+    empty = jnp.zeros_like(pairs), jnp.zeros((len(pairs), gate_up.shape[1]), pairs.dtype)
+    outputs, inner = _for_each_block(sizes, size, one_block, empty)
+    return outputs, (pairs, sizes, gate_up, down, inner)
+
+
+def _backward(activation, size, saved, slope):
+    pairs, sizes, gate_up, down, inner = saved
+
+    def one_block(block, gradients):
+        d_pairs, d_gate_up, d_down = gradients
+        d_output = jnp.where(block.is_used[:, None], block.read(slope), 0)
+        gated, gated_backward = jax.vjp(partial(_gated, activation), block.read(inner))
+        (d_projected,) = gated_backward(einsum("to,oi->ti", d_output, down[block.expert]))
+        return (
+            block.write(d_pairs, einsum("to,oi->ti", d_projected, gate_up[block.expert])),
+            _add_outer_product(d_gate_up, block.expert, d_projected, block.read(pairs)),
+            _add_outer_product(d_down, block.expert, d_output, gated),
+        )
+
+    zeros = jnp.zeros_like(pairs), jnp.zeros(gate_up.shape, jnp.float32), jnp.zeros(down.shape, jnp.float32)
+    d_pairs, d_gate_up, d_down = _for_each_block(sizes, size, one_block, zeros)
+    return d_pairs, None, d_gate_up.astype(gate_up.dtype), d_down.astype(down.dtype)
+
+
+mlps_in_blocks.defvjp(_forward, _backward)
+
+
+def _for_each_block(sizes, size, visit, carry):
+    ends = jnp.cumsum(sizes)
+
+    def visit_next(state):
+        start, carry = state
+        expert = (ends <= start).sum()
+        stop = jnp.minimum(start + size, ends[expert])
+        return stop, visit(_Block(expert, start, size, start + jnp.arange(size) < stop), carry)
+
+    return jax.lax.while_loop(lambda state: state[0] < ends[-1], visit_next, (jnp.int32(0), carry))[1]
+
+
+def _gated(activation, projected):
+    gate, up = jnp.split(projected, 2, axis=-1)
+    return activation(gate) * up
+
+
+def _linear(x, weight):
+    if len(x) <= FEW_TOKENS:
+        columns = jax.lax.optimization_barrier(x.T)
+        return jax.lax.optimization_barrier(einsum("oi,it->ot", weight, columns)).T
+    return einsum("ti,oi->to", x, weight)
+
+
+def _add_outer_product(gradient, expert, slope, x):
+    addition = einsum("ot,ti->oi", jax.lax.optimization_barrier(slope.T), x, jnp.float32)
+    return jax.lax.dynamic_update_index_in_dim(gradient, gradient[expert] + addition, expert, axis=0)

@@ -1,0 +1,32 @@
+"""Chooses each token's experts, and the weights with which their outputs are added up."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from policy.base.routing import UNKNOWN
+
+type Chosen = Int[Array, "rows tokens chosen"]
+type Shares = Float[Array, "rows tokens chosen"]
+
+
+def route(
+    logits: Float[Array, "rows tokens experts"], count: int, normalised: bool, replayed: Chosen | None = None
+) -> tuple[Chosen, Shares]:
+    """Returns each token's `count` experts, and their probabilities, which add up to 1 if they are `normalised`.
+
+    Where `replayed` names a token's experts, they are taken instead of the likeliest. Their probabilities still come
+    from `logits`, so the router gets a gradient.
+    """
+    _, chosen = jax.lax.top_k(jax.lax.stop_gradient(logits), count)
+    if replayed is not None:
+        chosen = jnp.where((replayed != UNKNOWN).all(axis=-1, keepdims=True), replayed, chosen)
+    if normalised:
+        return chosen, jax.nn.softmax(_pick(logits, chosen))
+    return chosen, _pick(jax.nn.softmax(logits), chosen)
+
+
+def _pick(values: Float[Array, "rows tokens experts"], chosen: Chosen) -> Shares:
+    """Returns the chosen experts' values. The gradient of a look-up would be a scatter, which is slow on a TPU."""
+    is_chosen = chosen[..., None] == jnp.arange(values.shape[-1])
+    return jnp.where(is_chosen, values[..., None, :], 0).sum(axis=-1)
