@@ -18,6 +18,7 @@ MESH_AXIS = {
     "heads": "tensor",
     "kv_heads": "tensor",
     "mlp": "tensor",
+    "experts": "tensor",
 }
 
 

@@ -30,10 +30,15 @@ def linear(x: Inputs, weight: Weight, mesh: Mesh, out: Any = None) -> Outputs:
     if mesh.devices.flat[0].platform != "cpu":
         return einsum("rti,oi->rto", x, weight, out)
     if x.shape[0] * x.shape[1] <= FEW_TOKENS:
-        # A CPU's kernels repack their right side at each call, which for a few tokens costs more than the product.
-        columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-        return jax.lax.optimization_barrier(einsum("oi,it->ot", weight, columns, out)).T.reshape(*x.shape[:2], -1)
+        return product_of_few(x.reshape(-1, x.shape[-1]), weight, out).reshape(*x.shape[:2], -1)
     return _linear_on_cpu(x, weight, out)
+
+
+def product_of_few(x: Float[Array, "tokens in"], weight: Weight, out: Any = None) -> Float[Array, "tokens out"]:
+    """Returns `x @ weight.T` for up to `FEW_TOKENS` tokens on a CPU."""
+    # A CPU's kernels repack their right side at each call, which for a few tokens costs more than the product.
+    columns = jax.lax.optimization_barrier(x.T)
+    return jax.lax.optimization_barrier(einsum("oi,it->ot", weight, columns, out)).T
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

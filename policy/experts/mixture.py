@@ -8,7 +8,6 @@ The devices along the mesh's expert axis first exchange their rows, and those al
 already. Afterwards each row's results are summed over both axes. Rows never travel along the FSDP axis.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -16,16 +15,20 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from policy.experts.on_cpu import block_size, mlps_in_blocks
+from policy.experts.on_cpu import Activation, block_size, gated, mlps_in_blocks
 from policy.experts.router import Chosen, Shares
 from policy.products import precision_for
 from policy.sharding import sharding
 
 type Hidden = Float[Array, "rows tokens hidden"]
-type Activation = Callable[[jax.Array], jax.Array]
 
 # This contracts the last axis of the pairs with that of the weights, which are (experts, out, in).
 BY_EXPERT = jax.lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
+
+
+def has_grouped_product(mesh: Mesh) -> bool:
+    """Returns whether the platform's compiler has a grouped product of its own."""
+    return mesh.devices.flat[0].platform != "cpu"
 
 
 def mix(
@@ -37,11 +40,11 @@ def mix(
     activation: Activation,
     mesh: Mesh,
 ) -> Hidden:
-    """Returns the sum of the chosen experts' outputs, each times its share. A negative choice costs and adds nothing."""
+    """Returns the sum of the chosen experts' outputs, each times its share. A negative choice is skipped."""
     (row_axes,) = sharding(mesh, ["rows"], [len(x)]).spec
     (expert_axes,) = sharding(mesh, ["experts"], [len(down)]).spec
-    exchanges_rows = bool(row_axes and expert_axes) and mesh.shape["expert"] > 1
-    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    exchanges_rows = bool(row_axes and expert_axes) and "expert" in mesh.shape
+    on_cpu = not has_grouped_product(mesh)
 
     def on_each_device(by_token: tuple[Hidden, Chosen, Shares], weights: tuple[jax.Array, jax.Array]) -> Hidden:
         if exchanges_rows:
@@ -98,8 +101,7 @@ def _ragged_mlps(
         ragged_dot_dimension_numbers=BY_EXPERT,
         precision=precision_for(pairs),
     )
-    gate, up = jnp.split(product(pairs, gate_up), 2, axis=-1)
-    return product(activation(gate) * up, down)
+    return product(gated(activation, product(pairs, gate_up)), down)
 
 
 # Sorting and unsorting are each other's gradient. JAX would derive a scatter for both, which is far slower than a
