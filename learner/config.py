@@ -96,6 +96,10 @@ class LearnerConfig(Section):
     """The tokens that each FSDP shard takes at once, at least one episode. Only memory changes; `auto` is what fits."""
     tensor_parallel: Devices = 1
     """The number of devices that split each layer. The learner's other devices form the FSDP axis."""
+    expert_parallel: Devices = 1
+    """The number of FSDP shards that divide each layer's experts, and exchange tokens instead of those weights."""
+    replay_routing: bool = True
+    """In a mixture of experts, use the experts that the sampler chose. If false, the learner chooses its own."""
     remat: Auto | bool = "auto"
     """Recompute each layer in the backward pass. It is slower, so `auto` does it only where memory demands."""
 

@@ -12,12 +12,15 @@ from learner.lora import beside
 from learner.loss import k3, policy_loss, ratios, sampler_weight
 from learner.objective import Objective
 from learner.packing import MicroBatch
+from learner.replay import Load, count_load
 from policy.attention import RowShape, packed_attention
 from policy.base.config import Dtype, Lora
+from policy.base.routing import Choices
 from policy.decoder import Decoder, Weights
+from policy.experts.feed_forward import unknown_choices
 from policy.families.architecture import Architecture
 from policy.parameters import trained
-from policy.sharding import constrain, stacked_shardings
+from policy.sharding import constrain, row_shards, stacked_shardings
 
 # The output head takes this many tokens of a row at once. Accelerators need large products to stay busy, while a CPU
 # gains more from skipping padding.
@@ -37,6 +40,19 @@ class Program:
     objective: Objective
     remat: bool
     lora: Lora | None = None
+    replays: bool = False
+    """Whether a micro-batch says which experts the policy must use."""
+    rows_per_shard: int = 1
+
+    @property
+    def rows(self) -> int:
+        """The number of rows in a micro-batch."""
+        return self.rows_per_shard * row_shards(self.mesh)
+
+    @property
+    def unrouted(self) -> Choices | None:
+        """The routing of an empty row, if rows have any."""
+        return unknown_choices(self.arch, self.shape.tokens) if self.replays else None
 
 
 class Sums(NamedTuple):
@@ -49,11 +65,17 @@ class Sums(NamedTuple):
     tokens: jax.Array
 
 
-def target_logprobs(program: Program, weights: Weights, batch: MicroBatch) -> jax.Array:
-    """Runs the decoder on a micro-batch, and returns the logprob of each target."""
+def target_logprobs(program: Program, weights: Weights, batch: MicroBatch) -> tuple[jax.Array, Load | None]:
+    """Runs the decoder on a micro-batch, and returns the logprob of each target and the load on any experts."""
     decoder = Decoder(program.arch, program.mesh, program.dtype, weights)
     attend = packed_attention(batch.spans, program.shape, program.mesh)
-    hidden = decoder(batch.tokens, batch.positions, attend, remat=program.remat).hidden
+    # A row is filled from its start.
+    filled = (batch.spans.answer_start + batch.spans.answer_length).max(axis=1, keepdims=True)
+    is_real = jnp.arange(program.shape.tokens) < filled
+    routing = None if batch.routing is None else jnp.moveaxis(batch.routing, 2, 0)
+    hidden, _, routed = decoder(
+        batch.tokens, batch.positions, attend, remat=program.remat, routing=routing, is_real=is_real
+    )
     targets = batch.targets
     on_cpu = program.mesh.devices.flat[0].platform == "cpu"
     logprobs = token_logprobs(
@@ -66,10 +88,14 @@ def target_logprobs(program: Program, weights: Weights, batch: MicroBatch) -> ja
         logit_cap=program.arch.logit_cap,
         chunk=CPU_HEAD_CHUNK if on_cpu else ACCELERATOR_HEAD_CHUNK,
     )
-    return constrain(logprobs, program.mesh, "rows", None)
+    experts = program.arch.experts
+    load = count_load(routed, experts.count, program.mesh) if experts else None
+    return constrain(logprobs, program.mesh, "rows", None), load
 
 
-def policy_logprobs(program: Program, weights: Weights, reference: Weights | None, batch: MicroBatch) -> jax.Array:
+def policy_logprobs(
+    program: Program, weights: Weights, reference: Weights | None, batch: MicroBatch
+) -> tuple[jax.Array, Load | None]:
     """Returns the logprobs under the policy. With LoRA, `weights` are the adapters and `reference` is their base."""
     if reference and program.lora:
         weights = beside(reference, weights, program.lora)
@@ -79,28 +105,32 @@ def policy_logprobs(program: Program, weights: Weights, reference: Weights | Non
 @jax.jit(static_argnums=0)
 def measure(program: Program, weights: Weights, reference: Weights | None, batch: MicroBatch) -> jax.Array:
     """Returns the policy's logprobs. Every device gets those of all rows, so that each rank can read them."""
-    return constrain(policy_logprobs(program, weights, reference, batch), program.mesh, None, None)
+    logprobs, _ = policy_logprobs(program, weights, reference, batch)
+    return constrain(logprobs, program.mesh, None, None)
 
 
 @jax.jit(static_argnums=0, donate_argnums=1)
 def accumulate(
     program: Program, gradient: Weights, weights: Weights, reference: Weights | None, batch: MicroBatch, total: float
-) -> tuple[Weights, Sums, jax.Array]:
+) -> tuple[Weights, Sums, jax.Array, Load | None]:
     """Adds a micro-batch's gradient to `gradient`. `total` is the N of the whole update.
 
-    It returns the new gradient, the micro-batch's sums, and log π_old in the form that `measure` gives.
+    It returns the new gradient, the micro-batch's sums, log π_old in the form that `measure` gives, and the load on
+    any experts.
     """
     targets, objective = batch.targets, program.objective
 
-    def loss_of(weights: Weights) -> tuple[jax.Array, tuple[Sums, jax.Array]]:
-        logprobs = policy_logprobs(program, weights, reference, batch)
+    def loss_of(weights: Weights) -> tuple[jax.Array, tuple[Sums, jax.Array, Load | None]]:
+        logprobs, load = policy_logprobs(program, weights, reference, batch)
         old = jnp.where(jnp.isnan(targets.old), jax.lax.stop_gradient(logprobs), targets.old)
         ratio = ratios(objective.ratio_level, logprobs - old, targets.episode, targets.real)
         loss, clipped = policy_loss(objective, logprobs, ratio, targets.advantage)
         loss = loss * sampler_weight(old, targets.sampler_logprob)
         kl = jnp.zeros_like(old)
         if reference and objective.kl_weight:
-            kl = k3(logprobs, target_logprobs(program, reference, batch))
+            # The reference is another model, and chooses its own experts.
+            reference_logprobs, _ = target_logprobs(program, reference, batch._replace(routing=None))
+            kl = k3(logprobs, reference_logprobs)
             weight = ratios("token", logprobs - old, targets.episode, targets.real) if objective.kl_times_ratio else 1
             loss += objective.kl_weight * kl * weight
         gap = jnp.abs(old - targets.sampler_logprob)
@@ -111,8 +141,8 @@ def accumulate(
             gap=gap.sum(where=targets.real),
             tokens=targets.real.sum(),
         )
-        return sums.loss / total, (sums, constrain(old, program.mesh, None, None))
+        return sums.loss / total, (sums, constrain(old, program.mesh, None, None), load)
 
-    addition, (sums, old) = jax.grad(loss_of, has_aux=True)(weights)
+    addition, (sums, old, load) = jax.grad(loss_of, has_aux=True)(weights)
     where = stacked_shardings(trained(program.arch, program.lora), program.mesh)
-    return jax.lax.with_sharding_constraint(jax.tree.map(jnp.add, gradient, addition), where), sums, old
+    return jax.lax.with_sharding_constraint(jax.tree.map(jnp.add, gradient, addition), where), sums, old, load

@@ -16,7 +16,7 @@ from learner.setup import LearnerSetup
 from policy.attention import Kernel, RowShape, Spans, choose_kernel, packed_attention, row_shape
 from policy.base.episodes import Episode, Group, Prompt
 from policy.decoder import Heads
-from policy.sharding import constrain, make_mesh, place, sharding
+from policy.sharding import constrain, make_mesh, place, row_shards, sharding
 
 QUERIES_AT_ONCE = 256
 MOST_ROWS = 3
@@ -30,11 +30,11 @@ def attention_error(setup: LearnerSetup, devices: Sequence[jax.Device]) -> tuple
     The error is that of the worst token. The kernel runs on a row with the longest episode, and on rows in which short
     answers share their prompts.
     """
-    mesh = make_mesh(devices, setup.tensor_parallel)
+    mesh = make_mesh(devices, setup.tensor_parallel, setup.expert_parallel)
     kernel = choose_kernel(mesh, setup.model.architecture, setup.dtype)
     longest, answer = setup.longest_episode, setup.max_new_tokens
     shape = row_shape(kernel, setup.micro_batch_tokens, longest, longest)
-    rows = mesh.shape["fsdp"]
+    rows = row_shards(mesh)
     examples = [
         *_group(prompt=longest - answer, answers=[answer, answer // 2]),
         *_group(prompt=7, answers=[3, 9, 5]),

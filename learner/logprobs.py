@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from policy.decoder import Hidden, cap_logits
 from policy.products import einsum
-from policy.sharding import constrain
+from policy.sharding import constrain, row_shards
 
 type Head = Float[Array, "vocab hidden"]
 type Residuals = tuple[Hidden, Head, jax.Array, jax.Array, jax.Array]
@@ -71,6 +71,10 @@ def _forward(
 
 def _backward(static: _Static, residuals: Residuals, cotangent: jax.Array) -> tuple[Hidden, Head, None, None]:
     hidden, head, tokens, chunks, normalisers = residuals
+    shards = row_shards(static.mesh)
+
+    def join_rows(x: jax.Array) -> jax.Array:
+        return x.reshape(shards, -1, x.shape[-1])
 
     def one_chunk(i: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         logits, chosen = _logits(static, i, hidden, head, tokens)
@@ -79,14 +83,16 @@ def _backward(static: _Static, residuals: Residuals, cotangent: jax.Array) -> tu
             # The derivative of tanh is 1 - tanh².
             slope *= 1 - jnp.square(logits * static.temperature / static.logit_cap)
         slope = (slope * _get(static, i, cotangent)[..., None] / static.temperature).astype(hidden.dtype)
-        by_row = gradients[1] + einsum("rtv,rtd->rvd", slope, _get(static, i, hidden), jnp.float32)
+        by_shard = gradients[1] + einsum(
+            "rtv,rtd->rvd", join_rows(slope), join_rows(_get(static, i, hidden)), jnp.float32
+        )
         d_hidden = _put(static, i, gradients[0], einsum("rtv,vd->rtd", slope, head))
-        return d_hidden, constrain(by_row, static.mesh, "rows", "vocab", None)
+        return d_hidden, constrain(by_shard, static.mesh, "rows", "vocab", None)
 
-    # Each row lies on its own FSDP shard. Summing the rows after the loop costs one collective, not one a chunk.
-    zeros = jnp.zeros_like(hidden), jnp.zeros((len(hidden), *head.shape), jnp.float32)
-    d_hidden, by_row = jax.lax.fori_loop(0, chunks, one_chunk, zeros)
-    return d_hidden, by_row.sum(0).astype(head.dtype), None, None
+    # Each FSDP shard has rows of its own. Summing the shards after the loop costs one collective, not one a chunk.
+    zeros = jnp.zeros_like(hidden), jnp.zeros((shards, *head.shape), jnp.float32)
+    d_hidden, by_shard = jax.lax.fori_loop(0, chunks, one_chunk, zeros)
+    return d_hidden, by_shard.sum(0).astype(head.dtype), None, None
 
 
 _logprobs.defvjp(_forward, _backward)

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from learner.examples import Example
 from policy.attention import RowShape, Spans
+from policy.base.routing import Choices
 
 
 class Targets(NamedTuple):
@@ -34,15 +35,20 @@ class MicroBatch(NamedTuple):
     positions: Int[Any, "rows tokens"]
     spans: Spans
     targets: Targets
+    routing: Int[Any, "rows tokens layers chosen"] | None = None
+    """The experts that the sampler chose for each token, if they are replayed."""
 
 
-def pack(examples: Iterable[Example], shape: RowShape, rows: int) -> Iterator[MicroBatch]:
+def pack(
+    examples: Iterable[Example], shape: RowShape, rows: int, unrouted: Choices | None = None
+) -> Iterator[MicroBatch]:
     """Yields micro-batches of `rows` rows, which hold the examples in the order given.
 
-    A group that does not fit goes on in the next row, with its prompt repeated.
+    A group that does not fit goes on in the next row, with its prompt repeated. `unrouted` is the routing of an empty
+    row. Without it, the examples' routing is left out.
     """
-    for filled in batched(_fill_rows(examples, shape), rows):
-        padded = [*filled, *(_Row(shape) for _ in range(rows - len(filled)))]
+    for filled in batched(_fill_rows(examples, shape, unrouted), rows):
+        padded = [*filled, *(_Row(shape, unrouted) for _ in range(rows - len(filled)))]
         yield jax.tree.map(lambda *columns: np.stack(columns), *(row.arrays for row in padded))
 
 
@@ -76,7 +82,7 @@ def tighten(examples: Iterable[Example], shape: RowShape) -> Iterator[Example]:
             yield left.pop(at)
 
 
-def empty_row(shape: RowShape) -> MicroBatch:
+def empty_row(shape: RowShape, unrouted: Choices | None = None) -> MicroBatch:
     def per_token(dtype: type) -> np.ndarray:
         return np.zeros(shape.tokens, dtype)
 
@@ -94,15 +100,16 @@ def empty_row(shape: RowShape) -> MicroBatch:
             real=per_token(np.bool_),
             old=per_token(np.float32),
         ),
+        routing=None if unrouted is None else unrouted.copy(),
     )
 
 
-def _fill_rows(examples: Iterable[Example], shape: RowShape) -> Iterator["_Row"]:
-    row = _Row(shape)
+def _fill_rows(examples: Iterable[Example], shape: RowShape, unrouted: Choices | None) -> Iterator["_Row"]:
+    row = _Row(shape, unrouted)
     for example in examples:
         if not row.fits(example):
             yield row
-            row = _Row(shape)
+            row = _Row(shape, unrouted)
         row.add(example)
     if row.episodes:
         yield row
@@ -141,20 +148,21 @@ class _Room:
 class _Row(_Room):
     """Fills the arrays of one row."""
 
-    def __init__(self, shape: RowShape) -> None:
+    def __init__(self, shape: RowShape, unrouted: Choices | None) -> None:
         super().__init__(shape)
         self.prompt_start = 0
-        self.arrays = empty_row(shape)
+        self.arrays = empty_row(shape, unrouted)
 
     def add(self, example: Example) -> None:
         prompt, answer = example.prompt, example.episode.tokens
+        routing = example.episode.routing
         start = self.tokens
         length = len(answer) - 1
         if not self.has_prompt_of(example):
             self.prompt_start = start
-            self._write(prompt, start, position=0)
+            self._write(prompt, start, position=0, choices=routing.prompt if routing else None)
             start += len(prompt)
-        self._write(answer[:-1], start, position=len(prompt))
+        self._write(answer[:-1], start, position=len(prompt), choices=routing.answer if routing else None)
         for column, value in zip(self.arrays.spans, (self.prompt_start, len(prompt), start, length), strict=True):
             column[self.episodes] = value
 
@@ -174,6 +182,10 @@ class _Row(_Room):
             column[self.targets : self.targets + len(targets.token)] = values
         super().add(example)
 
-    def _write(self, tokens: Sequence[int], start: int, position: int) -> None:
+    def _write(self, tokens: Sequence[int], start: int, position: int, choices: Choices | None) -> None:
         self.arrays.tokens[start : start + len(tokens)] = tokens
         self.arrays.positions[start : start + len(tokens)] = np.arange(position, position + len(tokens))
+        if choices is not None and self.arrays.routing is not None:
+            # An episode that ends in a reply of its environment has no choices for that reply.
+            known = choices[: len(tokens)]
+            self.arrays.routing[start : start + len(known)] = known

@@ -74,9 +74,9 @@ class Programs:
 
     def _inputs(self, program: Program) -> tuple[Any, Any, Any]:
         """Returns the shapes of the weights, of the reference if the program has one, and of a micro-batch."""
-        rows = program.mesh.shape["fsdp"]
+        rows = program.rows
         by_row = sharding(program.mesh, ["rows"], [rows])
-        row = empty_row(program.shape)
+        row = empty_row(program.shape, program.unrouted)
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype, sharding=by_row), row)
         reference = self._reference if program.objective.kl_weight or self._lora else None
         return self._weights, reference, batch

@@ -4,7 +4,21 @@ from dataclasses import dataclass, field
 
 from learner.config import OptimizerConfig, RLConfig
 from policy.base.config import Dtype, Lora
+from policy.families.architecture import Architecture
 from policy.files.source import ModelSource
+
+CPU_ROW_TOKENS = 256
+"""The usual length of a row on a CPU. Attention is dense there, so rows must be short."""
+
+
+def rows_per_shard(arch: Architecture, platform: str, micro_batch_tokens: int, longest_episode: int) -> int:
+    """Returns the number of rows into which each FSDP shard's part of a micro-batch is cut.
+
+    It is one, but for a mixture of experts on a CPU. Experts need many tokens at once to repay reading their weights.
+    """
+    if platform != "cpu" or not arch.experts:
+        return 1
+    return max(1, micro_batch_tokens // max(CPU_ROW_TOKENS, longest_episode))
 
 
 @dataclass(frozen=True)
@@ -16,6 +30,7 @@ class LearnerSetup:
     checkpoints: str | None = None
     lora: Lora | None = None
     tensor_parallel: int = 1
+    expert_parallel: int = 1
     start: int = 0
     """The version to begin with: 0 for the model's own weights, else a checkpoint's step."""
     device_slice: slice = field(default_factory=lambda: slice(None))
@@ -30,11 +45,17 @@ class LearnerSetup:
     micro_batch_tokens: int = 0
     remat: bool = False
     seed: int = 0
+    replay_routing: bool = True
 
     @property
     def trains(self) -> bool:
         """Whether any step is left to take. If none is, the learner holds only weights, and no optimizer state."""
         return self.start < self.steps
+
+    @property
+    def replays(self) -> bool:
+        """Whether the model has experts, and the learner uses those that the sampler chose."""
+        return self.replay_routing and self.model.architecture.experts is not None
 
 
 @dataclass(frozen=True)

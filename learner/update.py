@@ -24,7 +24,8 @@ from learner.optimizer import State, learning_rate
 from learner.packing import MicroBatch, pack, tighten, unpack
 from learner.programs import Programs
 from learner.recheck import LEAST_RECHECKED, recheck_row_tokens, worth_rechecking
-from learner.setup import LearnerSetup, Update
+from learner.replay import Load, load_metrics, routed_by
+from learner.setup import LearnerSetup, Update, rows_per_shard
 from policy.attention import choose_kernel, row_shape
 from policy.base.config import Dtype
 from policy.base.episodes import Group
@@ -47,6 +48,8 @@ class Gradient:
     sums: Sums
     measured: list[Example]
     """The examples that ran, each with its log π_old."""
+    loads: list[Load]
+    """The load on the experts in each micro-batch. It is empty for a dense model."""
 
 
 class Learner:
@@ -54,7 +57,7 @@ class Learner:
         """`compile_ahead` compiles all that a step may need while the weights load and the first step is sampled."""
         self.setup, self.version, self._objective = setup, setup.start, setup.rl.objective
         self.arch = setup.model.architecture
-        self.mesh = make_mesh(devices, setup.tensor_parallel)
+        self.mesh = make_mesh(devices, setup.tensor_parallel, setup.expert_parallel)
         self.kernel = choose_kernel(self.mesh, self.arch, setup.dtype)
         if setup.checkpoints:
             self.checkpoints = Checkpoints(open_path(setup.checkpoints))
@@ -78,7 +81,7 @@ class Learner:
         parts = self.mini_batches(groups, by_group)
         # The first update measures its own π_old as it goes. For the others it must be done before the weights move.
         measured = [[], *(self._measure_part(part, moved) for part in parts[1:])]
-        sums, losses, norms = [], [], []
+        sums, losses, norms, loads = [], [], [], []
         optimizer_s = 0.0
         for update_number in range(rl.passes * len(parts)):
             index = update_number % len(parts)
@@ -92,6 +95,7 @@ class Learner:
             self.state, norm = jax.block_until_ready(self._programs.apply(self.state, gradient.arrays, rate))
             optimizer_s += time.monotonic() - began
             sums.append(gradient.sums)
+            loads += gradient.loads
             losses.append(float(gradient.sums.loss) / part.total)
             norms.append(float(norm))
             # Otherwise the devices would hold this gradient and the next update's at the same time.
@@ -116,6 +120,8 @@ class Learner:
             metrics[Metric.KL] = float(summed.kl) / tokens
         if len(norms) > 1:
             metrics[Metric.CLIPPED] = float(summed.clipped) / tokens
+        if self.arch.experts and loads:
+            metrics |= load_metrics(loads, self.arch.experts.chosen, self.setup.replays)
         useful = {id(example.episode) for part in parts for example in part.useful}
         computed = [[len(e.tokens) for e in group.episodes if id(e) in useful] for group in groups]
         return Update(metrics, by_group, computed, optimizer_s)
@@ -134,16 +140,20 @@ class Learner:
         program, examples, least = self._work_of(part)
         arrays = self._programs.zeros()
         sums = [Sums(*np.zeros(len(Sums._fields)))]
-        logprobs, real = [], []
+        logprobs, real, loads = [], [], []
         for batch, is_real in self._micro_batches(program, measured or examples, moved, least):
-            arrays, own, old = accumulate(program, arrays, self.state["weights"], self.reference, batch, part.total)
+            arrays, own, old, load = accumulate(
+                program, arrays, self.state["weights"], self.reference, batch, part.total
+            )
             # The host packs one micro-batch ahead and no more, so that queued work holds no memory.
             jax.block_until_ready(sums[-1])
             sums.append(own)
             logprobs.append(old)
             real.append(is_real)
+            if load is not None:
+                loads.append(load)
         summed = Sums(*np.array(jax.device_get(sums), np.float64).sum(axis=0))
-        return Gradient(arrays, summed, _with_logprobs(examples, logprobs, real))
+        return Gradient(arrays, summed, _with_logprobs(examples, logprobs, real), jax.device_get(loads))
 
     def snapshot(self) -> DeviceSnapshot:
         """Returns the newest version as samplers take it: in `model.dtype`, tensor by tensor and with checksums."""
@@ -223,9 +233,9 @@ class Learner:
         self, program: Program, examples: Sequence[Example], moved: Moved, least: int
     ) -> Iterator[tuple[MicroBatch, np.ndarray]]:
         """Yields each micro-batch on the devices, with a mask on the host that says which of its targets are real."""
-        rows = self.mesh.shape["fsdp"]
+        rows = program.rows
         packed = 0
-        for batch in pack(examples, program.shape, rows):
+        for batch in pack(examples, program.shape, rows, program.unrouted):
             moved()
             yield place(batch, sharding(self.mesh, ["rows"], [rows])), batch.targets.real
             packed += int(np.count_nonzero(batch.spans.prompt_length))
@@ -233,14 +243,26 @@ class Learner:
                 return
 
     def _program(self, longest_present: int) -> Program:
-        setup, objective = self.setup, self._objective
-        shape = row_shape(self.kernel, setup.micro_batch_tokens, setup.longest_episode, longest_present)
-        return Program(self.arch, self.mesh, setup.dtype, shape, setup.temperature, objective, setup.remat, setup.lora)
+        setup, platform = self.setup, self.mesh.devices.flat[0].platform
+        rows = rows_per_shard(self.arch, platform, setup.micro_batch_tokens, setup.longest_episode)
+        shape = row_shape(self.kernel, setup.micro_batch_tokens // rows, setup.longest_episode, longest_present)
+        return Program(
+            self.arch,
+            self.mesh,
+            setup.dtype,
+            shape,
+            setup.temperature,
+            self._objective,
+            setup.remat,
+            setup.lora,
+            replays=setup.replays,
+            rows_per_shard=rows,
+        )
 
     def _recheck_program(self) -> Program:
         setup, longest = self.setup, self.setup.longest_episode
         shape = row_shape(self.kernel, recheck_row_tokens(setup.micro_batch_tokens, longest), longest, longest)
-        return replace(self._program(longest), shape=shape)
+        return replace(self._program(longest), shape=shape, rows_per_shard=1)
 
     def _start_compiling(self) -> list[Future[jax.stages.Compiled]]:
         """Compiles the programs in threads. JAX keeps the results, and finds them when the programs are called."""
@@ -264,7 +286,7 @@ class Learner:
         limit = self.setup.rl.max_policy_gap
         compared = [compare(example, self.version) for example in measured]
         for version, weights in self._earlier.items():
-            suspects = worth_rechecking(measured, version, limit)
+            suspects = [routed_by(example, version) for example in worth_rechecking(measured, version, limit)]
             rechecked = self._measure(self._recheck_program(), weights, suspects, moved, LEAST_RECHECKED)
             compared += [compare(example, version) for example in rechecked]
         self._judge(compared)

@@ -21,6 +21,7 @@ from policy.base.config import Dtype
 from policy.decoder import Attend, Heads
 from policy.families.architecture import Architecture
 from policy.products import einsum
+from policy.sharding import row_axes
 
 type Kernel = Literal["xla", "splash", "cudnn"]
 
@@ -106,7 +107,7 @@ def packed_attention(spans: Spans, shape: RowShape, mesh: Mesh) -> Attend:
         kernel = partial(_cudnn, shape)
     source, episode, back = jax.vmap(partial(_spread, shape.spread))(spans, starts, owner, in_prompt, in_answer)
 
-    rows, by_head = PartitionSpec("fsdp"), PartitionSpec("fsdp", None, "tensor")
+    rows, by_head = PartitionSpec(row_axes(mesh)), PartitionSpec(row_axes(mesh), None, "tensor")
 
     def attend(q: Heads, k: Heads, v: Heads, cache: Any, window: int | None) -> tuple[Heads, Any]:
         # A window that holds the longest episode hides nothing.

@@ -17,8 +17,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from policy.base.config import Dtype
+from policy.experts.feed_forward import IsReal, experts
 from policy.families.architecture import Architecture
-from policy.families.kinds import Attention, LayerKind, Mlp
+from policy.families.kinds import Attention, Experts, LayerKind, Mlp
 from policy.families.pattern import Block, Stack, blocks, stacks
 from policy.layer import Heads, Hidden, LayerWeights, Weights, family_norm, mlp
 from policy.parameters import LAYER_NAME, parameters
@@ -39,6 +40,7 @@ class Context:
     attend: Attend
     positions: Int[Array, "rows tokens"]
     rotations: dict[Attention, Rotation]
+    is_real: IsReal | None
 
 
 class LayerInputs(NamedTuple):
@@ -91,6 +93,8 @@ class Layer(nnx.Module):
         match self.kind.feed_forward:
             case Mlp() as kind:
                 return mlp(kind, w, normed), None
+            case Experts() as kind:
+                return experts(kind, w, normed, context.is_real, routing)
         raise NotImplementedError(self.kind.feed_forward)
 
 
@@ -147,16 +151,18 @@ class Decoder(nnx.Module):
         caches: Iterable[Any] | None = None,
         remat: bool = False,
         routing: Any = None,
+        is_real: IsReal | None = None,
     ) -> Decoded:
         """Runs the tokens through all layers.
 
         `caches` has one for each layer, and needs weights that are not stacked. `routing` says which experts to use,
-        and its first axis runs over the layers that have experts.
+        and its first axis runs over the layers that have experts. Where `is_real` is false a token is padding, which
+        no expert computes.
         """
         arch = self.arch
         mixers = dict.fromkeys(kind.mixer for kind in arch.kinds)
         rotations = {one: rotation(one.rope, one.head_size, positions) for one in mixers if isinstance(one, Attention)}
-        context = Context(attend, positions, rotations)
+        context = Context(attend, positions, rotations, is_real)
         x = self._embed(tokens)
         if self.stacked:
             x, outputs = self._scan_layers(x, context, routing, remat)

@@ -101,5 +101,10 @@ def elements(arch: Architecture, fsdp: int = 1, tensor: int = 1, lora: Lora | No
     return sum(p.elements(fsdp, tensor) * (p.layers or 1) for p in trained(arch, lora))
 
 
+def active_elements(arch: Architecture) -> int:
+    """Returns the number of the model's elements without the experts that a token does not pass through."""
+    return sum(round(p.elements() * p.row.used_share) * (p.layers or 1) for p in parameters(arch))
+
+
 def by_tensor_name(arch: Architecture) -> dict[str, Parameter]:
     return {name: parameter for parameter in parameters(arch) for name in parameter.names}

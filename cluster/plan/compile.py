@@ -72,14 +72,15 @@ def _compile(workload: Workload, plan: Plan, optimizer: OptimizerConfig, logs: s
     bounds = CHIP_BOUNDS[len(plan.layout.learner[0].chips)]
     shape = part.topology if part.hosts > 1 else "x".join(map(str, bounds[: plan.chip.axes]))
     described = topologies.get_topology_desc(f"{plan.chip.name}:{shape}", "tpu", chips_per_host_bounds=bounds)
-    mesh = make_mesh(described.devices, workload.learner.tensor_parallel)
+    mesh = make_mesh(described.devices, workload.learner.tensor_parallel, workload.learner.expert_parallel)
 
     arch = workload.arch
     lora = workload.model.lora
     longest = workload.longest_episode
     row = row_shape(choose_kernel(mesh, arch, plan.dtype), plan.sizes.micro_batch_tokens, longest, longest)
     temperature = workload.rollout.temperature
-    program = Program(arch, mesh, plan.dtype, row, temperature, workload.rl.objective, plan.sizes.remat, lora)
+    replays = workload.learner.replay_routing and arch.experts is not None
+    program = Program(arch, mesh, plan.dtype, row, temperature, workload.rl.objective, plan.sizes.remat, lora, replays)
     programs = Programs(arch, mesh, plan.dtype, optimizer, lora)
     try:
         gradient = programs.lower_gradient(program).compile()

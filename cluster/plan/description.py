@@ -13,7 +13,7 @@ from cluster.plan.memory import DeviceMemory
 from cluster.plan.needs import usable_memory
 from cluster.plan.planner import Plan, gib
 from cluster.plan.workload import Workload
-from policy.parameters import elements
+from policy.parameters import active_elements, elements
 
 PARTS = {"earlier_versions": "earlier versions", "kv_cache": "KV cache", "sync": "weight sync"}
 """The labels of those fields of `DeviceMemory` whose names are not clear enough."""
@@ -25,6 +25,7 @@ def as_record(workload: Workload, plan: Plan, compiled: Compiled | None) -> dict
         "model": {
             "name": workload.model.name,
             "parameters": elements(workload.arch),
+            "active_parameters": active_elements(workload.arch),
             "dtype": plan.dtype,
             "trained_parameters": elements(workload.arch, lora=workload.model.lora),
         },
@@ -37,6 +38,7 @@ def as_record(workload: Workload, plan: Plan, compiled: Compiled | None) -> dict
             "ranks": _seat_records(layout.learner),
             "devices": plan.learner_devices,
             "tensor_parallel": workload.learner.tensor_parallel,
+            "expert_parallel": workload.learner.expert_parallel,
             "micro_batch_tokens": max(sizes.micro_batch_tokens, workload.longest_episode),
             "remat": sizes.remat,
         },
@@ -147,7 +149,8 @@ def _host_record(plan: Plan, host: int) -> dict[str, Any]:
 def _heading(workload: Workload, plan: Plan) -> Iterator[str]:
     hardware = plan.hardware
     where = asked(hardware.slice, hardware.sampler_host, plan.layout.sampler_hosts) if hardware.slice else "a CPU"
-    yield f"{workload.model.name}, {elements(workload.arch) / 1e9:.2f}B parameters, in {plan.dtype} on {where}"
+    active = f" ({active_elements(workload.arch) / 1e9:.2f}B active)" if workload.arch.experts else ""
+    yield f"{workload.model.name}, {elements(workload.arch) / 1e9:.2f}B parameters{active}, in {plan.dtype} on {where}"
     if workload.cluster.accelerator == "auto":
         yield "(cluster.accelerator is auto: a run takes whatever its cluster has)"
     if lora := workload.model.lora:

@@ -33,6 +33,8 @@ HEAD_NORM_BUFFERS = 3
 GATHERED_WEIGHT_BUFFERS = 3
 LEARNER_LOGIT_BUFFERS = 2
 SAMPLER_LOGIT_BUFFERS = 4
+PAIR_BUFFERS = 2
+"""Each of a token's experts has its own copy of the input, and its own output. No compiler has confirmed this one."""
 
 
 @dataclass(frozen=True)
@@ -78,16 +80,21 @@ def learner_memory(
     reference: bool,
     lora: Lora | None = None,
     max_lag: int = 0,
+    expert: int = 1,
+    rows: int = 1,
 ) -> DeviceMemory:
-    """Estimates the memory of a learner that trains on micro-batches of `tokens` for each FSDP shard."""
+    """Estimates the memory of a learner that trains on micro-batches of `tokens` for each FSDP shard.
+
+    `expert` is `learner.expert_parallel`, which is a part of `fsdp`. A shard's tokens lie in `rows` rows.
+    """
     size = BYTES[dtype]
     whole_model = elements(arch, fsdp, tensor)
     trained = elements(arch, fsdp, tensor, lora)
     trained_in_layers = trained if lora else sum(_layer_elements(arch, fsdp, tensor))
 
-    layer_work = _learner_layer_work(arch, platform, dtype, tensor, tokens)
+    layer_work = _learner_layer_work(arch, platform, dtype, tensor, expert, tokens // rows)
     # FSDP gathers one whole layer at a time, and the whole output head, which has the embedding's shape.
-    gathered_layer = max(_layer_elements(arch, 1, tensor)) if fsdp > 1 else 0
+    gathered_layer = max(_layer_elements(arch, 1, tensor, expert)) if fsdp > 1 else 0
     head = parameters(arch)[0].elements(1, tensor)
     trained_head = 0 if lora else head
 
@@ -99,7 +106,7 @@ def learner_memory(
 
     # The backward pass goes through the head, with a float32 gradient and a chunk of logits, and then the layers.
     layer_gradients = trained_in_layers * MASTER_BYTES
-    logits = min(tokens, LOGIT_CHUNK_TOKENS[platform]) * arch.vocab // tensor
+    logits = min(tokens, rows * LOGIT_CHUNK_TOKENS[platform]) * arch.vocab // tensor
     at_head = (
         head * size
         + trained_head * MASTER_BYTES
@@ -162,11 +169,11 @@ def sampler_memory(engine: EngineLimits, shape: SamplerShape) -> DeviceMemory:
     )
 
 
-def _layer_elements(arch: Architecture, fsdp: int, tensor: int) -> list[int]:
+def _layer_elements(arch: Architecture, fsdp: int, tensor: int, expert: int = 1) -> list[int]:
     """Returns, for each layer, the number of its weights that each device of such a mesh holds."""
     counts = [0] * arch.layers
     for parameter in parameters(arch):
-        held = parameter.elements(fsdp, tensor)
+        held = parameter.elements(fsdp, tensor * expert if "experts" in parameter.axes else tensor)
         for layer in parameter.layer_numbers:
             counts[layer] += held
     return counts
@@ -186,15 +193,22 @@ def _snapshot_bytes(whole_model: int, in_transit: int, dtype: Dtype, lora: Lora 
     return total
 
 
-def _layer_work(arch: Architecture, element_bytes: int, tensor: int, spread: int) -> int:
+def _layer_work(arch: Architecture, element_bytes: int, tensor: int, spread: int, expert: int = 1) -> int:
     """Returns the bytes that one layer computes for each token. `spread` is as in `ATTENTION_SPREAD`."""
     attention = HEAD_BUFFERS * spread * (arch.heads + arch.kv_heads) * arch.head_size
-    return element_bytes * (HIDDEN_BUFFERS * arch.hidden + (MLP_BUFFERS * arch.mlp + attention) // tensor)
+    mlp, routed = arch.mlp, 0
+    if experts := arch.experts:
+        mlp = experts.shared_width
+        # A device has room for every choice of every token along its expert axis, since all could be for its experts.
+        routed = expert * experts.chosen * (PAIR_BUFFERS * arch.hidden + MLP_BUFFERS * experts.width)
+    return element_bytes * (HIDDEN_BUFFERS * arch.hidden + (MLP_BUFFERS * mlp + attention) // tensor + routed)
 
 
-def _learner_layer_work(arch: Architecture, platform: Platform, dtype: Dtype, tensor: int, tokens: int) -> int:
+def _learner_layer_work(
+    arch: Architecture, platform: Platform, dtype: Dtype, tensor: int, expert: int, tokens: int
+) -> int:
     """Returns the bytes that one of the learner's layers computes for each token in a row of `tokens`."""
-    work = _layer_work(arch, BYTES[dtype], tensor, ATTENTION_SPREAD[platform])
+    work = _layer_work(arch, BYTES[dtype], tensor, ATTENTION_SPREAD[platform], expert)
     has_dense_attention = platform == "cpu" or (platform == "gpu" and dtype == "float32")
     if has_dense_attention:
         work += DENSE_SCORE_BUFFERS * FLOAT32_BYTES * tokens * arch.heads // tensor

@@ -127,6 +127,27 @@ def _check_learner(workload: Workload, hardware: Hardware, layout: Layout) -> No
             f"learner.tensor_parallel={tensor} does not divide the learner's {devices} devices. "
             "Change it, or cluster.learner_chips."
         )
+    _check_expert_parallel(workload, devices // tensor)
+
+
+def _check_expert_parallel(workload: Workload, fsdp_shards: int) -> None:
+    """Raises unless the learner's devices along the expert and tensor axes can each hold as many whole experts."""
+    experts, wanted, tensor = workload.arch.experts, workload.learner.expert_parallel, workload.learner.tensor_parallel
+    if not experts:
+        if wanted > 1:
+            raise PacelineError(f"learner.expert_parallel={wanted}, but {workload.model.name} has no experts. Use 1.")
+        return
+    if experts.count % tensor:
+        raise PacelineError(
+            f"learner.tensor_parallel={tensor} does not divide the model's {experts.count} experts. Lower it."
+        )
+    most = math.gcd(fsdp_shards, experts.count // tensor)
+    if most % wanted:
+        choices = " or ".join(str(count) for count in range(1, most + 1) if most % count == 0)
+        raise PacelineError(
+            f"learner.expert_parallel={wanted} must divide both the learner's {fsdp_shards} FSDP shards and the "
+            f"model's {experts.count} experts ÷ learner.tensor_parallel={tensor}. Use {choices}."
+        )
 
 
 def _check_samplers(workload: Workload, hardware: Hardware, layout: Layout, engine: EngineLimits) -> None:

@@ -21,6 +21,7 @@ DEFAULTS: Changes = {
     "learner.remat": "auto",
     "learner.micro_batch_tokens": "auto",
     "learner.tensor_parallel": 1,
+    "learner.expert_parallel": 1,
     "rollout.concurrent_episodes": "auto",
     "rollout.vllm_memory_fraction": None,
     "cluster.samplers": "auto",

@@ -11,6 +11,7 @@ from cluster.plan.hardware import Hardware
 from cluster.plan.layout import Layout
 from cluster.plan.memory import BYTES, DeviceMemory, checkpoint_memory, learner_memory, model_memory, sampler_memory
 from cluster.plan.workload import Workload
+from learner.setup import CPU_ROW_TOKENS, rows_per_shard
 from policy.base.config import Dtype, unless_auto
 from rollout.engines.limits import CacheBudget, EngineLimits, KvCache, SamplerShape
 
@@ -37,8 +38,8 @@ LEAST_MICRO_BATCHES = 4
 ROW_STEP = 128
 """On an accelerator, the smallest micro-batch is the longest episode, rounded up to a multiple of this."""
 
-CPU_TOKENS = 256
-"""The usual micro-batch on a CPU. Attention is dense there, so rows must be short."""
+CPU_TOKENS_PER_EXPERT = 128
+"""A CPU's micro-batch aims to give each expert this many tokens. With fewer, moving its weights takes most of the time."""
 CPU_GROUP_TOKENS = range(128, 512 + 1)
 """If a whole group's length lies in this range, a CPU's row holds just one group, with no padding and one prompt."""
 CPU_ROW_STEP = 8
@@ -96,9 +97,10 @@ class _Estimator:
             return checkpoint_memory(
                 workload.arch, self.dtype, fsdp=self.fsdp_shards, tensor=tensor, lora=workload.model.lora
             )
+        platform = self.hardware.chip.platform
         return learner_memory(
             workload.arch,
-            self.hardware.chip.platform,
+            platform,
             self.dtype,
             fsdp=self.fsdp_shards,
             tensor=tensor,
@@ -108,6 +110,8 @@ class _Estimator:
             reference=workload.rl.kl_weight > 0,
             lora=workload.model.lora,
             max_lag=workload.rl.max_lag,
+            expert=workload.learner.expert_parallel,
+            rows=rows_per_shard(workload.arch, platform, tokens, workload.longest_episode),
         )
 
     def sampler_shape(self, episodes: int) -> SamplerShape:
@@ -212,12 +216,18 @@ def _choose_micro_batch_tokens(estimator: _Estimator, remat: bool, sampler: Devi
 def _micro_batch_bounds(estimator: _Estimator) -> tuple[int, int]:
     """Returns the smallest micro-batch that automatic sizing may choose, and the largest that is worth trying."""
     workload = estimator.workload
+    longest_update = workload.episodes // workload.rl.mini_batches * workload.longest_episode
     if estimator.on_cpu:
         # An answer's last token is never an input, so it takes no place in the row.
         group = workload.longest_prompt + workload.rl.group_size * (workload.rollout.max_new_tokens - 1)
-        tokens = _round_up(group, CPU_ROW_STEP) if group in CPU_GROUP_TOKENS else CPU_TOKENS
+        tokens = _round_up(group, CPU_ROW_STEP) if group in CPU_GROUP_TOKENS else CPU_ROW_TOKENS
+        if experts := workload.arch.experts:
+            row = max(CPU_ROW_TOKENS, workload.longest_episode)
+            wanted = min(
+                CPU_TOKENS_PER_EXPERT * experts.count // experts.chosen, longest_update // estimator.fsdp_shards
+            )
+            return tokens, max(tokens, wanted // row * row)
         return tokens, tokens
-    longest_update = workload.episodes // workload.rl.mini_batches * workload.longest_episode
     per_micro_batch = longest_update // (LEAST_MICRO_BATCHES * estimator.fsdp_shards)
     return _round_up(workload.longest_episode, ROW_STEP), min(MOST_TOKENS, _power_of_two_above(per_micro_batch))
 

@@ -44,6 +44,7 @@ def setups_for(config: Config, workload: Workload, plan: Plan) -> Setups:
         dtype=plan.dtype,
         lora=lora,
         tensor_parallel=config.learner.tensor_parallel,
+        expert_parallel=config.learner.expert_parallel,
         steps=STEPS,
         rl=RLConfig(max_lag=1, kl_weight=config.rl.kl_weight, max_policy_gap=error_limit(plan)),
         optimizer=OptimizerConfig(learning_rate=rate),
@@ -52,6 +53,7 @@ def setups_for(config: Config, workload: Workload, plan: Plan) -> Setups:
         longest_episode=prompt + answer,
         micro_batch_tokens=plan.sizes.micro_batch_tokens,
         remat=plan.sizes.remat,
+        replay_routing=config.learner.replay_routing,
     )
     sampler = SamplerSetup(
         engine=plan.engine,
@@ -65,6 +67,7 @@ def setups_for(config: Config, workload: Workload, plan: Plan) -> Setups:
         concurrent_episodes=plan.sizes.concurrent_episodes,
         vllm_memory_fraction=plan.sizes.vllm_memory_fraction,
         seed=config.seed,
+        returns_routing=learner.replays,
     )
     return Setups(learner, sampler, scorer=None)
 

@@ -29,8 +29,10 @@ def training_setups(inputs: Inputs, plan: Plan, checkpoints: str, start: int, at
         micro_batch_tokens=plan.sizes.micro_batch_tokens,
         remat=plan.sizes.remat,
         seed=config.seed,
+        replay_routing=config.learner.replay_routing,
     )
-    return Setups(learner, _sampler_setup(inputs, plan, attempt), inputs.scorer_setup)
+    sampler = replace(_sampler_setup(inputs, plan, attempt), returns_routing=learner.replays)
+    return Setups(learner, sampler, inputs.scorer_setup)
 
 
 def evaluation_setups(inputs: Inputs, plan: Plan, checkpoints: str | None, version: int) -> Setups:
@@ -47,6 +49,7 @@ def _weights_only_setup(inputs: Inputs, plan: Plan, checkpoints: str | None, ver
         checkpoints=checkpoints,
         lora=inputs.config.model.lora,
         tensor_parallel=inputs.config.learner.tensor_parallel,
+        expert_parallel=inputs.config.learner.expert_parallel,
         start=version,
     )
 

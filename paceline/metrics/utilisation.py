@@ -10,7 +10,7 @@ from policy.base.episodes import Group
 from policy.base.metric_names import Metric
 from policy.families.architecture import Architecture
 from policy.flops import forward_flops
-from policy.parameters import elements
+from policy.parameters import active_elements
 
 TERA = 1e12
 GKE_SAMPLE_FLOPS = 10
@@ -55,7 +55,7 @@ class FlopsMeter:
         return {
             Metric.SAMPLE_FLOPS: sampling,
             Metric.LEARN_FLOPS: learning,
-            Metric.TEN_N_T_FLOPS: GKE_SAMPLE_FLOPS * elements(self.arch) * tokens,
+            Metric.TEN_N_T_FLOPS: GKE_SAMPLE_FLOPS * active_elements(self.arch) * tokens,
             Metric.CHIPS: self.chips,
             Metric.LEARNER_CHIPS: self.learner_chips,
             Metric.CHIP_TFLOPS: self.chip_tflops,

@@ -45,6 +45,9 @@ class Metric(StrEnum):
     CHECKED_TOKENS = "policy_gap/tokens"
     TRAINED_TOKENS = "tokens/trained"
     LEARNER_MEMORY = "memory/learner"
+    EXPERTS_MAX_LOAD = "experts/max_load"
+    EXPERTS_UNUSED = "experts/unused"
+    EXPERTS_OVERRULED = "experts/overruled"
 
     # Where the time went, in seconds.
     STEP_TIME = "time/step"

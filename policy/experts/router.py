@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from policy.base.routing import UNKNOWN
 
@@ -12,18 +12,19 @@ type Shares = Float[Array, "rows tokens chosen"]
 
 def route(
     logits: Float[Array, "rows tokens experts"], count: int, normalised: bool, replayed: Chosen | None = None
-) -> tuple[Chosen, Shares]:
+) -> tuple[Chosen, Shares, Bool[Array, "rows tokens"]]:
     """Returns each token's `count` experts, and their probabilities, which add up to 1 if they are `normalised`.
 
     Where `replayed` names a token's experts, they are taken instead of the likeliest. Their probabilities still come
-    from `logits`, so the router gets a gradient.
+    from `logits`, so the router gets a gradient. The third result says for which tokens that changed the choice.
     """
-    _, chosen = jax.lax.top_k(jax.lax.stop_gradient(logits), count)
+    _, likeliest = jax.lax.top_k(jax.lax.stop_gradient(logits), count)
+    chosen = likeliest
     if replayed is not None:
-        chosen = jnp.where((replayed != UNKNOWN).all(axis=-1, keepdims=True), replayed, chosen)
-    if normalised:
-        return chosen, jax.nn.softmax(_pick(logits, chosen))
-    return chosen, _pick(jax.nn.softmax(logits), chosen)
+        chosen = jnp.where((replayed != UNKNOWN).all(axis=-1, keepdims=True), replayed, likeliest)
+    shares = jax.nn.softmax(_pick(logits, chosen)) if normalised else _pick(jax.nn.softmax(logits), chosen)
+    is_among_likeliest = (chosen[..., None] == likeliest[..., None, :]).any(axis=-1)
+    return chosen, shares, ~is_among_likeliest.all(axis=-1)
 
 
 def _pick(values: Float[Array, "rows tokens experts"], chosen: Chosen) -> Shares:

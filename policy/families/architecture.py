@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from policy.families.config_file import LARGEST_SIZE, ConfigFile
-from policy.families.kinds import LayerKind, Row, norm_row
+from policy.families.kinds import Experts, LayerKind, Row, norm_row
 from policy.families.rope import Rope, YarnScaling
 
 MOST_LAYERS = 1000
@@ -73,6 +73,11 @@ class Architecture(ABC):
     @property
     def kinds(self) -> list[LayerKind]:
         return [self.kind(layer) for layer in range(self.layers)]
+
+    @property
+    def experts(self) -> Experts | None:
+        """The mixture that the layers with experts have, or None if the model is dense."""
+        return next((kind.feed_forward for kind in self.kinds if isinstance(kind.feed_forward, Experts)), None)
 
     def layer_rows(self, kind: LayerKind) -> list[Row]:
         """Returns the parameters of one layer of this kind."""

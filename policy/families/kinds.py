@@ -5,11 +5,15 @@ records hold only sizes and options, so the planner reads them without JAX. `pol
 """
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+from policy.families.config_file import ConfigFile
 from policy.families.rope import Rope
 
 type Activation = Literal["silu", "gelu_tanh"]
+
+MOST_EXPERTS = 1 << 15
+"""An expert's number travels with each token, in at most 16 bits."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,71 @@ class Mlp:
             Row("up", "mlp.up_proj.weight", "mlp hidden", (self.width, hidden)),
             Row("down", "mlp.down_proj.weight", "hidden mlp", (hidden, self.width)),
         ]
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts. Each is an MLP, and a router chooses a few of them for each token."""
+
+    count: int
+    chosen: int
+    width: int
+    normalised: bool = True
+    """Whether the chosen experts' probabilities are scaled to add up to 1."""
+    shared_width: int = 0
+    """The width of an expert that every token passes through, behind a sigmoid gate. It is 0 if there is none."""
+    activation: Activation = "silu"
+
+    @property
+    def routes(self) -> bool:
+        return True
+
+    @property
+    def active_width(self) -> int:
+        """The width of the plain MLP that would cost as much."""
+        return self.chosen * self.width + self.shared_width
+
+    def rows(self, hidden: int) -> list[Row]:
+        rows = self.routed_rows(hidden, router="mlp.gate", experts="mlp.experts")
+        if width := self.shared_width:
+            rows += [
+                Row("shared_gate", "mlp.shared_expert.gate_proj.weight", "mlp hidden", (width, hidden)),
+                Row("shared_up", "mlp.shared_expert.up_proj.weight", "mlp hidden", (width, hidden)),
+                Row("shared_down", "mlp.shared_expert.down_proj.weight", "hidden mlp", (hidden, width)),
+                Row("shared_share", "mlp.shared_expert_gate.weight", "logits hidden", (1, hidden), takes_lora=False),
+            ]
+        return rows
+
+    def routed_rows(self, hidden: int, router: str, experts: str) -> list[Row]:
+        """Returns the rows of the router and of the experts that it chooses from, in the modules with these names."""
+        one = experts + ".{expert}"
+        return [
+            # To PEFT a router is no linear layer, so it could not load an adapter for one.
+            Row("router", f"{router}.weight", "logits hidden", (self.count, hidden), takes_lora=False),
+            Row(
+                "experts_gate_up",
+                f"{experts}.gate_up_proj",
+                "experts expert_mlp hidden",
+                (self.count, 2 * self.width, hidden),
+                used_share=self.chosen / self.count,
+                per_expert=(f"{one}.gate_proj.weight", f"{one}.up_proj.weight"),
+            ),
+            Row(
+                "experts_down",
+                f"{experts}.down_proj",
+                "experts hidden expert_mlp",
+                (self.count, hidden, self.width),
+                used_share=self.chosen / self.count,
+                per_expert=(f"{one}.down_proj.weight",),
+            ),
+        ]
+
+
+def read_experts(config: ConfigFile, chosen_key: str = "num_experts_per_tok", **options: Any) -> Experts:
+    """Reads the number and the size of the experts. `options` are the other fields of `Experts`."""
+    # transformers reads both names, and which one it writes depends on its release.
+    count = config.size("num_local_experts" if config.get("num_local_experts") else "num_experts", most=MOST_EXPERTS)
+    return Experts(count, config.size(chosen_key, most=count), config.size("moe_intermediate_size"), **options)
 
 
 @dataclass(frozen=True)

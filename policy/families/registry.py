@@ -10,11 +10,13 @@ from policy.families.config_file import ConfigFile
 from policy.families.llama import Llama
 from policy.families.qwen2 import Qwen2
 from policy.families.qwen3 import Qwen3
+from policy.families.qwen3_moe import Qwen3Moe
 
 FAMILIES: list[type[Architecture]] = [
     Llama,
     Qwen2,
     Qwen3,
+    Qwen3Moe,
 ]
 
 OTHER_TASK = re.compile(r"For(?!CausalLM)[A-Z]")

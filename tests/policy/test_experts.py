@@ -124,7 +124,8 @@ def test_on_a_cpu_a_tokens_bits_do_not_depend_on_its_neighbours(tokens, dtype):
 def test_replay_fixes_the_experts_but_not_their_shares(normalised):
     logits = jnp.log(jnp.array([[[0.1, 0.2, 0.3, 0.4]] * 2]))
     replayed = jnp.array([[[0, 1], [-1, -1]]], jnp.int8)
-    chosen, shares = route(logits, 2, normalised, replayed)
+    chosen, shares, overruled = route(logits, 2, normalised, replayed)
+    assert overruled.tolist() == [[True, False]]
     assert chosen.tolist() == [[[0, 1], [3, 2]]]
     wanted = [[1 / 3, 2 / 3], [4 / 7, 3 / 7]] if normalised else [[0.1, 0.2], [0.4, 0.3]]
     np.testing.assert_allclose(shares[0], wanted, rtol=1e-6)

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from policy.base.routing import choice_dtype
 from policy.decoder import Decoder
+from policy.experts.feed_forward import Routed, unknown_choices
 from policy.sharding import constrain
 from rollout.engines.embedded.kv_cache import Cache, Places, Reading, decode_attention, prefill_attention
 
@@ -38,11 +40,18 @@ class Drawn(NamedTuple):
     logprobs: Float[Any, "width burst"]
     count: Int[Any, " width"]
     """How many of each row's tokens belong to its answer. The rest were drawn after it had ended."""
+    routing: Int[Any, "width burst layers chosen"] | None
+    """The experts that were used in drawing each token, if they were asked for."""
 
 
-def prefill(decoder: Decoder, cache: Cache, tokens: Int[Array, " chunk"], start: Int[Array, ""]) -> Cache:
+def prefill(
+    decoder: Decoder, cache: Cache, tokens: Int[Array, " chunk"], start: Int[Array, ""], count: Int[Array, ""]
+) -> tuple[Cache, Int[Array, "chunk layers chosen"] | None]:
+    """Returns the new cache, and the experts of each token if the model has any. `count` tokens precede the padding."""
     positions = (start + jnp.arange(len(tokens)))[None]
-    return decoder(tokens[None], positions, prefill_attention(positions), cache).caches
+    is_real = positions < start + count
+    _, cache, routed = decoder(tokens[None], positions, prefill_attention(positions), cache, is_real=is_real)
+    return cache, None if routed is None else _choices(decoder, routed)[0]
 
 
 def decode(
@@ -53,6 +62,7 @@ def decode(
     stop_tokens: tuple[int, ...],
     span: int,
     reading: Reading,
+    returns_routing: bool,
 ) -> tuple[Cache, Drawn]:
     """Draws up to `burst` tokens for each answer, without returning to the host."""
     type Carry = tuple[jax.Array, Cache, jax.Array, Bool[Array, " width"], Drawn]
@@ -63,10 +73,14 @@ def decode(
         at = tile.length + i
         attend = decode_attention(tile.places, at, span, reading)
         positions = tile.places.prompt_length + at
-        hidden, answers, _ = decoder(token[:, None], positions[:, None], attend, zip(prompts, answers, strict=True))
+        caches = zip(prompts, answers, strict=True)
+        hidden, answers, routed = decoder(token[:, None], positions[:, None], attend, caches, is_real=live[:, None])
         logits = constrain(decoder.logits(hidden)[:, 0], decoder.mesh, None, None)
         token, logprob = draw(logits, tile, tile.uniforms[:, i])
-        drawn = Drawn(drawn.tokens.at[:, i].set(token), drawn.logprobs.at[:, i].set(logprob), drawn.count + live)
+        routing = None if drawn.routing is None else drawn.routing.at[:, i].set(_choices(decoder, routed)[:, 0])
+        drawn = Drawn(
+            drawn.tokens.at[:, i].set(token), drawn.logprobs.at[:, i].set(logprob), drawn.count + live, routing
+        )
         live &= (drawn.count < tile.left) & ~jnp.isin(token, jnp.array(stop_tokens, jnp.int32))
         return i + 1, answers, token, live, drawn
 
@@ -74,7 +88,10 @@ def decode(
         i, _, _, live, _ = carry
         return (i < burst) & live.any()
 
-    nothing = Drawn(jnp.zeros((width, burst), jnp.int32), jnp.zeros((width, burst)), jnp.zeros(width, jnp.int32))
+    routing = jnp.asarray(unknown_choices(decoder.arch, width, burst)) if returns_routing else None
+    nothing = Drawn(
+        jnp.zeros((width, burst), jnp.int32), jnp.zeros((width, burst)), jnp.zeros(width, jnp.int32), routing
+    )
     start = (jnp.int32(0), answers, tile.token, tile.left > 0, nothing)
     _, answers, _, _, drawn = jax.lax.while_loop(has_more, one_token, start)
     return answers, drawn
@@ -100,6 +117,12 @@ def draw(logits: Logits, tile: Tile, uniforms: Float[Array, "width 2"]) -> tuple
     chosen = blocks[rows, block] - peak
     within = jnp.where(greedy, chosen.argmax(axis=-1), _pick(jnp.exp(chosen), uniforms[:, 1]))
     return block * VOCAB_BLOCK + within, chosen[rows, within] - jnp.log(masses.sum(axis=-1))
+
+
+def _choices(decoder: Decoder, routed: Routed) -> Int[Array, "rows tokens layers chosen"]:
+    """Returns the decoder's choice of experts in the form that episodes have it."""
+    assert decoder.arch.experts
+    return jnp.moveaxis(routed.chosen, 0, 2).astype(choice_dtype(decoder.arch.experts.count))
 
 
 def _pick(masses: Float[Array, "width choices"], uniform: Float[Array, " width"]) -> jax.Array:

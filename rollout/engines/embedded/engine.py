@@ -17,6 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from policy.base.episodes import Tokens
+from policy.base.routing import Choices
 from policy.decoder import Decoder, Weights
 from policy.parameters import by_tensor_name
 from policy.sharding import make_mesh, sharding, tensor_shardings
@@ -58,6 +59,10 @@ class JaxEngine:
         """Every prefill writes into this one row, from which the result is copied to the other two caches."""
         self._prefilled: Tokens | None = None
         """The prompt that the scratch row holds."""
+        self._returns_routing = setup.returns_routing
+        self._prefilled_routing: list[Choices] = []
+        self._prompt_routing: dict[int, list[Choices]] = {}
+        """These two have the experts of the prompt in the scratch row, and of that in each row of `_prompts`."""
         self._chunk = min(PREFILL_CHUNK, PREFILL_STEP * math.ceil(setup.longest_prompt / PREFILL_STEP))
         self._short_chunk = min(SHORT_CHUNK, self._chunk) if on_cpu and setup.has_turns else self._chunk
         self._paused = PausedConversations(tiling, setup.max_new_tokens)
@@ -68,14 +73,16 @@ class JaxEngine:
         """Compiles every program that the engine will run, several at a time."""
         arch, tiling = setup.model.architecture, self._tiling
 
-        def run_prefill(cache: Cache, weights: Weights, tokens: jax.Array, start: jax.Array) -> Cache:
-            return prefill(Decoder(arch, mesh, setup.dtype, weights), cache, tokens, start)
+        def run_prefill(
+            cache: Cache, weights: Weights, tokens: jax.Array, start: jax.Array, count: jax.Array
+        ) -> tuple[Cache, jax.Array | None]:
+            return prefill(Decoder(arch, mesh, setup.dtype, weights), cache, tokens, start, count)
 
         def run_decode(span: int, answers: Cache, prompts: Cache, weights: Weights, tile: Tile) -> tuple[Cache, Drawn]:
             decoder = Decoder(arch, mesh, setup.dtype, weights)
             sharing = (tiling.prompts, tiling.members) if tiling.in_place(len(tile.token)) else None
             reading = Reading(sharing, tiling.rows_at_once(span))
-            return decode(decoder, answers, prompts, tile, setup.stop_tokens, span, reading)
+            return decode(decoder, answers, prompts, tile, setup.stop_tokens, span, reading, setup.returns_routing)
 
         weights = {
             name: jax.ShapeDtypeStruct(parameter.shape, setup.dtype, sharding=self._shardings[name])
@@ -96,7 +103,7 @@ class JaxEngine:
                 for width, span in product(tiling.widths, tiling.spans)
             }
             prefills = {
-                size: compiled(run_prefill, cached, self._scratch, weights, np.zeros(size, np.int32), zero)
+                size: compiled(run_prefill, outputs, self._scratch, weights, np.zeros(size, np.int32), zero, zero)
                 for size in {self._chunk, self._short_chunk}
             }
             keep_prompt = compiled(keep, cached, self._prompts, self._scratch, zero, zero)
@@ -135,10 +142,15 @@ class JaxEngine:
         answers, width, span = self._slots.next_tile()
         tile = self._slots.describe(answers, width)
         self._answers, drawn = self._decode[width, span](self._answers, self._prompts, self._weights, tile)
-        tokens, logprobs, counts = (column.tolist() for column in jax.device_get(drawn))
+        drawn = jax.device_get(drawn)
+        tokens, logprobs, counts = drawn.tokens.tolist(), drawn.logprobs.tolist(), drawn.count.tolist()
         finished = []
         for row, answer in answers.items():
+            length = answer.length
             stopped = self._extend(answer, tokens[row][: counts[row]], logprobs[row][: counts[row]])
+            if drawn.routing is not None:
+                # A view would keep the whole tile's array alive.
+                answer.routing.append(drawn.routing[row, : answer.length - length].copy())
             if stopped or answer.length == answer.request.sampling.max_new_tokens:
                 finished.append(self._with_earlier_tokens(answer.output("stop" if stopped else "length")))
                 if stopped and answer.request.conversation:
@@ -205,6 +217,7 @@ class JaxEngine:
             answer,
             read_prompt=lambda start: self._read_prompt(self._prompts, np.int32(answer.prompt), np.int32(start)),
             read_answer=lambda start: self._read_answer(self._answers, np.int32(answer.slot), np.int32(start)),
+            prompt_routing=self._prompt_routing[answer.prompt],
         )
 
     def _fill_caches(self, answer: Answer, new_prompt: bool) -> None:
@@ -213,28 +226,41 @@ class JaxEngine:
         prompt, sampled = answer.request.prompt, answer.request.sampled
         paused = self._paused.find(answer.request) or Paused()
         if (new_prompt or sampled) and prompt != self._prefilled:
-            if prompt_pages := self._paused.pages_of_prompt(prompt):
-                self._restore_from(0, prompt_pages)
+            if kept := self._paused.find_prompt(prompt):
+                self._restore_from(0, kept.pages)
+                self._prefilled_routing = kept.routing
             else:
-                self._prefill_from(0, prompt[:-1], self._chunk)
+                self._prefilled_routing = self._prefill_from(0, prompt[:-1], self._chunk)
             self._prefilled = prompt
         if new_prompt:
             self._prompts = self._keep_prompt(self._prompts, self._scratch, np.int32(answer.prompt), np.int32(0))
+            self._prompt_routing[answer.prompt] = self._prefilled_routing
+        # A conversation's earlier turns have reported the experts of all that was kept from them.
+        if not paused.tokens:
+            answer.routing += self._prompt_routing[answer.prompt]
         if sampled:
             start = len(prompt) - 1
             self._restore_from(start, paused.pages)
             rest = (prompt[-1:] + sampled[:-1])[len(paused.tokens) :]
             chunk = self._short_chunk if len(rest) <= 2 * self._short_chunk else self._chunk
-            self._prefill_from(start + len(paused.tokens), rest, chunk)
+            answer.routing += self._prefill_from(start + len(paused.tokens), rest, chunk)
             self._answers = self._keep_answer(self._answers, self._scratch, np.int32(answer.slot), np.int32(start))
 
     def _restore_from(self, start: int, pages: Sequence[Cache]) -> None:
         for number, page in enumerate(pages):
             self._scratch = self._write_page(self._scratch, page, np.int32(start + number * self._paused.page_size))
 
-    def _prefill_from(self, start: int, tokens: Tokens, chunk: int) -> None:
+    def _prefill_from(self, start: int, tokens: Tokens, chunk: int) -> list[Choices]:
+        """Computes the tokens into the scratch row, and returns their experts if those were asked for."""
         self.prefilled_tokens += len(tokens)
         padded = np.pad(np.array(tokens, np.int32), (0, -len(tokens) % chunk))
+        routing = []
         for at in range(0, len(tokens), chunk):
-            part = padded[at : at + chunk]
-            self._scratch = self._prefill[chunk](self._scratch, self._weights, part, np.int32(start + at))
+            part, count = padded[at : at + chunk], min(chunk, len(tokens) - at)
+            self._scratch, choices = self._prefill[chunk](
+                self._scratch, self._weights, part, np.int32(start + at), np.int32(count)
+            )
+            routing.append(choices)
+        if not (self._returns_routing and routing):
+            return []
+        return [np.concatenate(jax.device_get(routing))[: len(tokens)]]

@@ -4,13 +4,14 @@ A slot is thus free while a tool runs, and the next turn computes only what is n
 so that a short history takes little room, and so that one compiled program moves any of them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 import jax
 
 from policy.base.episodes import Tokens
+from policy.base.routing import Choices
 from rollout.engines.embedded.kv_cache import Cache
 from rollout.engines.embedded.slots import Answer
 from rollout.engines.embedded.tiling import PAUSED_CACHES, Tiling
@@ -23,8 +24,10 @@ type ReadPage = Callable[[int], Cache]
 
 
 @dataclass
-class _PromptPages:
+class PausedPrompt:
     pages: list[Cache]
+    routing: list[Choices]
+    """The experts of its tokens, if they were asked for. A conversation that begins from these pages reports them."""
 
 
 @dataclass
@@ -32,7 +35,7 @@ class Paused:
     tokens: Tokens = ()
     """All that had followed the prompt. The pages begin with the prompt's last token, and end before the last here."""
     pages: list[Cache] = field(default_factory=list)
-    prompt: _PromptPages | None = None
+    prompt: PausedPrompt | None = None
     """A group's conversations share this, and it is freed with the last of them."""
 
 
@@ -43,16 +46,18 @@ class PausedConversations:
         self._most_tokens = None if tiling.repeatable else PAUSED_CACHES * tiling.slots * max_new_tokens
         self._by_name: dict[str, Paused] = {}
         """The one that has waited longest comes first."""
-        self._prompts: WeakValueDictionary[Tokens, _PromptPages] = WeakValueDictionary()
+        self._prompts: WeakValueDictionary[Tokens, PausedPrompt] = WeakValueDictionary()
 
-    def keep(self, answer: Answer, read_prompt: ReadPage, read_answer: ReadPage) -> None:
+    def keep(self, answer: Answer, read_prompt: ReadPage, read_answer: ReadPage, prompt_routing: list[Choices]) -> None:
         """Copies the pages that are new since the conversation's last turn. If room is short, the oldest ones go."""
         request = answer.request
         assert request.conversation
         earlier = self.find(request) or Paused()
         whole_pages = earlier.pages[: len(earlier.tokens) // self.page_size]
         new_pages = self._read(read_answer, len(whole_pages) * self.page_size, answer.length)
-        prompt = self._prompts.get(request.prompt) or _PromptPages(self._read(read_prompt, 0, len(request.prompt) - 1))
+        prompt = self.find_prompt(request.prompt)
+        if prompt is None:
+            prompt = PausedPrompt(self._read(read_prompt, 0, len(request.prompt) - 1), prompt_routing)
         self._prompts[request.prompt] = prompt
         self.forget(request.conversation)
         tokens = (*request.sampled, *answer.tokens)
@@ -67,9 +72,8 @@ class PausedConversations:
             return paused
         return None
 
-    def pages_of_prompt(self, prompt: Tokens) -> Sequence[Cache]:
-        kept = self._prompts.get(prompt)
-        return kept.pages if kept else ()
+    def find_prompt(self, prompt: Tokens) -> PausedPrompt | None:
+        return self._prompts.get(prompt)
 
     def forget(self, conversation: str) -> None:
         self._by_name.pop(conversation, None)

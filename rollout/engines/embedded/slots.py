@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from policy.base.episodes import Finish, Tokens
+from policy.base.routing import Choices
 from rollout.engines.embedded.decoding import Tile
 from rollout.engines.embedded.kv_cache import Places
 from rollout.engines.embedded.tiling import Tiling
@@ -30,13 +31,16 @@ class Answer:
     """The random numbers for all its draws, two for each token."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    routing: list[Choices] = field(default_factory=list)
+    """The experts of the tokens that have been computed, in pieces. It is empty if they were not asked for."""
 
     @property
     def length(self) -> int:
         return len(self.request.sampled) + len(self.tokens)
 
     def output(self, finish: Finish | None) -> Output:
-        return Output(self.request.id, tuple(self.tokens), tuple(self.logprobs), finish)
+        routing = np.concatenate(self.routing) if finish and self.routing else None
+        return Output(self.request.id, tuple(self.tokens), tuple(self.logprobs), finish, routing)
 
 
 class Slots:

@@ -34,7 +34,7 @@ def test_the_export_loads_in_transformers_with_the_learners_logits(
     episode, shape = group.episodes[0], row_shape("xla", 24, 24, 24)
     (batch,) = pack([Example(group, episode, 1.0)], shape, rows=2)
     program = Program(learner.arch, learner.mesh, "float32", shape, 1.0, GRPO, False)
-    logprobs = jax.jit(partial(target_logprobs, program))(learner.state["weights"], batch)
+    logprobs, _ = jax.jit(partial(target_logprobs, program))(learner.state["weights"], batch)
     ours = np.asarray(logprobs)[0, : len(episode.tokens)]
     exported, base = (
         reference_logprobs(reference_model(folder), group.prompt.tokens, episode.tokens).detach().numpy()
