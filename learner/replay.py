@@ -45,7 +45,7 @@ def count_load(routed: Routed, experts: int, mesh: Mesh) -> Load:
 
 
 def load_metrics(loads: list[Load], chosen: int, replays: bool) -> dict[str, float]:
-    """Returns a step's metrics from the loads of its micro-batches. `chosen` is the number of experts for each token."""
+    """Returns a step's metrics from the loads of its micro-batches. Each token has `chosen` experts in a layer."""
     tokens = np.sum([load.tokens for load in loads], axis=0, dtype=np.int64)
     metrics: dict[str, float] = {
         Metric.EXPERTS_MAX_LOAD: float(np.mean(tokens.max(axis=1) / tokens.mean(axis=1))),

@@ -39,7 +39,7 @@ ROW_STEP = 128
 """On an accelerator, the smallest micro-batch is the longest episode, rounded up to a multiple of this."""
 
 CPU_TOKENS_PER_EXPERT = 128
-"""A CPU's micro-batch aims to give each expert this many tokens. With fewer, moving its weights takes most of the time."""
+"""A CPU's micro-batch aims to give each expert this many tokens. With fewer, most time goes on moving weights."""
 CPU_GROUP_TOKENS = range(128, 512 + 1)
 """If a whole group's length lies in this range, a CPU's row holds just one group, with no padding and one prompt."""
 CPU_ROW_STEP = 8

@@ -1,4 +1,4 @@
-"""Qwen3's mixtures of experts, such as Qwen3-30B-A3B. They have Qwen3's attention, and experts in place of every MLP."""
+"""Qwen3's mixtures of experts, such as Qwen3-30B-A3B. They are Qwen3 with experts in place of every MLP."""
 
 from dataclasses import dataclass
 from typing import Self
