@@ -66,6 +66,10 @@ bench-parsers: install
 	$(VENV)/bin/python -m benchmarks.parsers
 	$(VENV)/bin/python -m benchmarks.answers
 
+# The variable is the one that a run gives its actors on a CPU.
+bench-experts: install
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(VENV)/bin/python -m benchmarks.experts $(ARGS)
+
 bench-rows: install
 	$(VENV)/bin/python -m benchmarks.rows $(ARGS)
 

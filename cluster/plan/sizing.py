@@ -13,6 +13,7 @@ from cluster.plan.memory import BYTES, DeviceMemory, checkpoint_memory, learner_
 from cluster.plan.workload import Workload
 from learner.setup import CPU_ROW_TOKENS, rows_per_shard
 from policy.base.config import Dtype, unless_auto
+from policy.families.architecture import Architecture
 from rollout.engines.limits import CacheBudget, EngineLimits, KvCache, SamplerShape
 
 USABLE_FRACTION = 0.85
@@ -220,16 +221,21 @@ def _micro_batch_bounds(estimator: _Estimator) -> tuple[int, int]:
     if estimator.on_cpu:
         # An answer's last token is never an input, so it takes no place in the row.
         group = workload.longest_prompt + workload.rl.group_size * (workload.rollout.max_new_tokens - 1)
-        tokens = _round_up(group, CPU_ROW_STEP) if group in CPU_GROUP_TOKENS else CPU_ROW_TOKENS
-        if experts := workload.arch.experts:
-            row = max(CPU_ROW_TOKENS, workload.longest_episode)
-            wanted = min(
-                CPU_TOKENS_PER_EXPERT * experts.count // experts.chosen, longest_update // estimator.fsdp_shards
-            )
-            return tokens, max(tokens, wanted // row * row)
-        return tokens, tokens
+        most = cpu_micro_batch_tokens(
+            workload.arch, group, workload.longest_episode, longest_update // estimator.fsdp_shards
+        )
+        return (CPU_ROW_TOKENS if workload.arch.experts else most), most
     per_micro_batch = longest_update // (LEAST_MICRO_BATCHES * estimator.fsdp_shards)
     return _round_up(workload.longest_episode, ROW_STEP), min(MOST_TOKENS, _power_of_two_above(per_micro_batch))
+
+
+def cpu_micro_batch_tokens(arch: Architecture, longest_group: int, longest_episode: int, longest_update: int) -> int:
+    """Returns the micro-batch that is fastest on a CPU. `longest_update` counts one FSDP shard's tokens."""
+    if arch.experts:
+        row = max(CPU_ROW_TOKENS, longest_episode)
+        wanted = min(CPU_TOKENS_PER_EXPERT * arch.experts.count // arch.experts.chosen, longest_update)
+        return max(1, wanted // row) * row
+    return _round_up(longest_group, CPU_ROW_STEP) if longest_group in CPU_GROUP_TOKENS else CPU_ROW_TOKENS
 
 
 def _round_up(number: int, step: int) -> int:
