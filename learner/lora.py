@@ -56,6 +56,11 @@ def export_adapter(model: ModelSource, lora: Lora, weights: Weights, folder: epa
     if folder is None:
         return
     tensors = {name: stacked[p.key][layer] for p in table for layer, name in enumerate(p.names)}
+    targets: list[str] | str = sorted({name.split(".")[-3] for name in tensors})
+    if model.architecture.multimodal:
+        tensors = {name.replace(".layers.", ".language_model.layers.", 1): value for name, value in tensors.items()}
+        # PEFT reads a string as a regular expression. A list would also match the vision encoder's projections.
+        targets = rf".*\.language_model\..*\.({'|'.join(targets)})"
     # The new adapter belongs on top of any that was merged into the starting weights.
     base = model.adapters[-1] if model.adapters else model.weights_location
     config = {
@@ -65,7 +70,7 @@ def export_adapter(model: ModelSource, lora: Lora, weights: Weights, folder: epa
         "revision": base.revision,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+        "target_modules": targets,
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_model.safetensors").write_bytes(save(tensors, metadata={"format": "pt"}))

@@ -40,7 +40,7 @@ def apply_gradient(
     norm = optax.tree.norm(gradient)
     most = config.max_grad_norm
     clipped = optax.tree.scale(most / jnp.maximum(norm, most), gradient) if most else gradient
-    decayed = {p.key: config.decay_all or len(p.shape) > 1 for p in table}
+    decayed = {p.key: (config.decay_all or len(p.shape) > 1) and not p.row.frozen for p in table}
     adamw = optax.adamw(
         rate, config.beta1, config.beta2, config.epsilon, weight_decay=config.weight_decay, mask=decayed
     )

@@ -106,10 +106,17 @@ def attention(kind: Attention, w: LayerWeights, x: Hidden, context: Context, cac
     if kind.qk_norm:
         q, k = w.norm(q, "q_norm"), w.norm(k, "k_norm")
     by = context.rotations[kind]
-    # `attend` divides the scores by sqrt(head size), so any other scale goes into the queries.
-    factor = None if kind.scale is None else kind.scale * kind.head_size**0.5
+    factor = _query_factor(kind, context.positions)
     y, cache = context.attend(rotate(q, by, factor), rotate(k, by), v, cache, kind.window)
     return w.project(y.reshape(*y.shape[:2], -1), "o", None), cache
+
+
+def _query_factor(kind: Attention, positions: Int[Array, "rows tokens"]) -> jax.Array | float | None:
+    """`attend` divides the scores by sqrt(head size). This returns what the queries need for any other scale."""
+    factor = None if kind.scale is None else kind.scale * kind.head_size**0.5
+    if late := kind.position_scale:
+        return (factor or 1) * (1 + late.strength * jnp.log1p(positions // late.period))[..., None, None]
+    return factor
 
 
 class Decoder(nnx.Module):

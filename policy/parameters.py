@@ -59,6 +59,12 @@ class Parameter:
     def stacked_shape(self) -> tuple[int, ...]:
         return (self.layers, *self.shape) if self.layers else self.shape
 
+    def expert_names(self, name: str) -> list[list[str]]:
+        """Returns, for each expert, the names of the parts in which files may hold the tensor with this name."""
+        layer = name.removesuffix(self.row.name)
+        experts = range(self.shape[0] if self.row.per_expert else 0)
+        return [[layer + part.format(expert=expert) for part in self.row.per_expert] for expert in experts]
+
     def elements(self, fsdp: int = 1, tensor: int = 1) -> int:
         """Returns how many elements of one tensor lie on each device of an `fsdp` × `tensor` mesh."""
         ways = [{"fsdp": fsdp, "tensor": tensor}.get(MESH_AXIS.get(axis, ""), 1) for axis in self.axes]

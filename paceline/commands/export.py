@@ -33,9 +33,11 @@ def export_checkpoint(folder: str, step: int | None, output: str | None, overrid
     target = open_path(output).expanduser() if output else run.path / "exports" / str(step)
     if output and target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise PacelineError(f"--output {output} is not empty, and nothing in it was touched. Name a new folder.")
-    # Only LoRA needs the starting weights again.
     lora = config.model.lora
-    model = find_model(config.model.name, run.revision_for(config), config.model.weights if lora else None, bool(lora))
+    model = find_model(config.model.name, run.revision_for(config), has_weights=False)
+    # The starting weights are needed again only as LoRA's base, or for the tensors that the export keeps as they were.
+    if lora or model.architecture.other_modules:
+        model = find_model(config.model.name, model.commits, config.model.weights)
     model, _ = prepare_tokenizer(model_as_trained(model, run.record), config.data.chat_template)
     keep_off_accelerators()
     import jax

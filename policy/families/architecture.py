@@ -95,6 +95,11 @@ class Architecture(ABC):
         return rows
 
     @property
+    def other_modules(self) -> tuple[str, ...]:
+        """The modules whose tensors the files may hold, although the language model does not use them."""
+        return self.unused_modules + (self.multimodal.other_modules if self.multimodal else ())
+
+    @property
     def config_overrides(self) -> dict[str, Any]:
         """The keys that a model's config.json may have wrong, with the values that vLLM and transformers need."""
         class_name = self.multimodal.class_name if self.multimodal else self.class_name

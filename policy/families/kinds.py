@@ -50,6 +50,14 @@ class FeedForward(Protocol):
 
 
 @dataclass(frozen=True)
+class PositionScale:
+    """Multiplies a query by 1 + strength · log(1 + floor(position / period)), which sharpens late attention."""
+
+    strength: float
+    period: int
+
+
+@dataclass(frozen=True)
 class Attention:
     heads: int
     kv_heads: int
@@ -59,6 +67,7 @@ class Attention:
     """If set, a token sees only this many tokens, itself included."""
     scale: float | None = None
     """Multiplies the scores, in place of the usual 1 / sqrt(head size)."""
+    position_scale: PositionScale | None = None
     qkv_bias: bool = False
     qk_norm: bool = False
     """Whether each head's query and key pass through an RMS norm before RoPE."""

@@ -14,6 +14,7 @@ FIXED = {
     "mlp_bias": False,
     "use_sliding_window": False,
     "rope_interleaved": False,
+    "per_layer_config": {},
 }
 """The decoder implements these options with one value only. A config.json that has another value is refused."""
 

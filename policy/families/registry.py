@@ -7,12 +7,17 @@ from typing import Any
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
 from policy.families.config_file import ConfigFile
+from policy.families.gemma3 import Gemma3
 from policy.families.llama import Llama
+from policy.families.mistral import Ministral3, Mistral
 from policy.families.qwen2 import Qwen2
 from policy.families.qwen3 import Qwen3
 
 FAMILIES: list[type[Architecture]] = [
+    Gemma3,
     Llama,
+    Mistral,
+    Ministral3,
     Qwen2,
     Qwen3,
 ]

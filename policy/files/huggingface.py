@@ -1,10 +1,12 @@
 """Loads weights from a Hugging Face folder, and exports them to one."""
 
 import json
+import math
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +24,17 @@ from policy.base.config import Dtype
 from policy.base.storage import copy_file, using
 from policy.decoder import Weights
 from policy.files.adapter import Index, read_adapter
+from policy.files.layout import exported_layout
 from policy.files.location import read_json
 from policy.files.maxtext import find_checkpoint, load_checkpoint
 from policy.files.source import EXPORT_FILE_BYTES, TOKENIZER_FILES, ModelSource
-from policy.files.tensors import INDEX_FILE, StoredTensor
+from policy.files.tensors import INDEX_FILE, SINGLE_FILE, StoredTensor
 from policy.parameters import Parameter, parameters
 from policy.sharding import stacked_shardings
 from policy.snapshot import DeviceSnapshot
+
+PROCESSOR_FILES = "*processor_config.json"
+"""These say how a multimodal model's images and sounds are prepared."""
 
 
 def load_weights(model: ModelSource, mesh: Mesh, dtype: Dtype) -> Weights:
@@ -54,9 +60,19 @@ def load_weights(model: ModelSource, mesh: Mesh, dtype: Dtype) -> Weights:
                 read_part = partial(adapter.merged, name, read_part, read_stored)
             return read_part(index).astype(jnp.dtype(dtype), copy=False)
 
+        def read_tensor(parameter: Parameter, name: str, index: Index) -> np.ndarray:
+            if name in tensors:
+                return read_merged(name, index)
+            experts, outputs, inputs = index
+            each = [
+                np.concatenate([read_merged(part, (slice(None), inputs)) for part in parts])[outputs]
+                for parts in parameter.expert_names(name)[experts]
+            ]
+            return np.stack(each)
+
         def read(parameter: Parameter, index: Index) -> np.ndarray:
             inner = index[1:] if parameter.layers else index
-            slices = [read_merged(name, inner) for name in parameter.names]
+            slices = [read_tensor(parameter, name, inner) for name in parameter.names]
             return np.stack(slices) if parameter.layers else slices[0]
 
         return {
@@ -74,29 +90,65 @@ def export(
     is called at least once for each file.
     """
     tensors = snapshot.tensors
-    split = split_state_dict_into_shards_factory(
-        tensors,
-        get_storage_size=lambda tensor: tensor.nbytes,
-        filename_pattern=SAFETENSORS_WEIGHTS_FILE_PATTERN,
-        max_shard_size=EXPORT_FILE_BYTES,
-    )
+    files = _split_into_files({name: tensor.nbytes for name, tensor in tensors.items()})
     if folder is None:
         # All processes must gather in the same order. That is the files' order, in which a large tensor may move up.
-        for names in split.filename_to_tensors.values():
+        for names in files:
             for name in names:
                 gather(tensors[name]).block_until_ready()
                 moved()
         return
 
+    layout = exported_layout(model)
+    # At four bytes an element, no file of these is larger than the limit.
+    other_files = _split_into_files({name: 4 * math.prod(tensor.shape) for name, tensor in layout.others.items()})
+
+    def contents() -> Iterator[dict[str, np.ndarray]]:
+        for names in files:
+            yield dict(chain.from_iterable(layout.stored(name, np.asarray(gather(tensors[name]))) for name in names))
+        for names in other_files:
+            yield {name: _read_whole(layout.others[name]) for name in names}
+
     with using(folder):
         _remove_earlier_export(folder)
-        for file, names in split.filename_to_tensors.items():
-            _write_tensors({name: tensors[name] for name in names}, folder / file)
-            moved()
-        if split.is_sharded:
-            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-            (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+        _write_weights(contents(), len(files) + len(other_files), folder, moved)
         _write_small_files(model, str(next(iter(tensors.values())).dtype), folder)
+
+
+def _split_into_files(sizes: dict[str, int]) -> list[list[str]]:
+    """Returns the names of each file's tensors, given their sizes in bytes."""
+    split = split_state_dict_into_shards_factory(
+        sizes,
+        get_storage_size=lambda size: size,
+        filename_pattern=SAFETENSORS_WEIGHTS_FILE_PATTERN,
+        max_shard_size=EXPORT_FILE_BYTES,
+    )
+    return [names for names in split.filename_to_tensors.values() if names]
+
+
+def _read_whole(tensor: StoredTensor) -> np.ndarray:
+    with safe_open(tensor.file, "numpy") as opened:
+        return opened.get_tensor(tensor.name)
+
+
+def _write_weights(
+    contents: Iterator[dict[str, np.ndarray]], count: int, folder: epath.Path, moved: Callable[[], None]
+) -> None:
+    """Writes `count` files, each with the next of `contents`, and an index if there are several."""
+    file_of: dict[str, str] = {}
+    total_size = 0
+    for number in range(1, count + 1):
+        file = SINGLE_FILE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+        arrays = next(contents)
+        _write_tensors(arrays, folder / file)
+        file_of |= dict.fromkeys(arrays, file)
+        total_size += sum(array.nbytes for array in arrays.values())
+        # Otherwise the host would hold this file's tensors while it gathers the next file's.
+        del arrays
+        moved()
+    if count > 1:
+        index = {"metadata": {"total_size": total_size}, "weight_map": file_of}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
 
 
 def _remove_earlier_export(folder: epath.Path) -> None:
@@ -109,8 +161,7 @@ def _remove_earlier_export(folder: epath.Path) -> None:
             stale.unlink()
 
 
-def _write_tensors(tensors: Mapping[str, jax.Array], file: epath.Path) -> None:
-    arrays = {name: np.asarray(gather(tensor)) for name, tensor in tensors.items()}
+def _write_tensors(arrays: dict[str, np.ndarray], file: epath.Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         local_file = Path(scratch, file.name)
         save_file(arrays, local_file, metadata={"format": "pt"})
@@ -122,6 +173,9 @@ def _write_small_files(model: ModelSource, dtype: str, folder: epath.Path) -> No
     original = model.folder(weights=False)
     tokenizer = model.tokenizer_location.fetch(TOKENIZER_FILES)
     files = [*original.glob("generation_config.json"), *(f for kind in TOKENIZER_FILES for f in tokenizer.glob(kind))]
+    if model.architecture.multimodal:
+        processors = model.location.fetch([PROCESSOR_FILES])
+        files += processors.glob(PROCESSOR_FILES)
     contents = {file.name: file.read_bytes() for file in files if file.is_file()}
     contents |= {name: text.encode() for name, text in model.edited_files.items()}
     for name, content in contents.items():

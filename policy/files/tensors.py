@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
 from policy.files.location import read_json
-from policy.parameters import by_tensor_name
+from policy.parameters import Parameter, by_tensor_name
 
 log = logging.getLogger("paceline")
 
@@ -21,7 +21,7 @@ WEIGHT_FILES = ["model*.safetensors", INDEX_FILE]
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 WRAPPERS = re.compile(
-    r"^(module\.|base_model\.|model\.|_orig_mod\.|_fsdp_wrapped_module\.)+"
+    r"^(module\.|base_model\.|model\.|language_model\.|_orig_mod\.|_fsdp_wrapped_module\.)+"
     r"|(?<=\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
 """Matches what transformers, PEFT and PyTorch's wrappers put before a tensor's name, or into it."""
@@ -38,7 +38,11 @@ class StoredTensor(NamedTuple):
 def usual_name(stored: str) -> str:
     """Returns a tensor's name as transformers spells it for a causal language model."""
     name = WRAPPERS.sub("", stored)
-    return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+    return f"model.{name}" if name.startswith(("embed_tokens", "layers.", "norm.", "per_layer_")) else name
+
+
+def is_within(name: str, modules: tuple[str, ...]) -> bool:
+    return name.startswith(tuple(f"{module}." for module in modules))
 
 
 def read_index(folder: Path, owner: str) -> dict[str, str]:
@@ -49,8 +53,8 @@ def read_index(folder: Path, owner: str) -> dict[str, str]:
     return files
 
 
-def list_tensors(files: Iterable[Path], owner: str) -> dict[str, StoredTensor]:
-    """Returns all tensors in the files, by their usual names."""
+def list_tensors(files: Iterable[Path], owner: str, unchecked: tuple[str, ...] = ()) -> dict[str, StoredTensor]:
+    """Returns all tensors in the files, by their usual names. Those of the `unchecked` modules may have any dtype."""
     found: dict[str, StoredTensor] = {}
     for file in files:
         try:
@@ -60,7 +64,7 @@ def list_tensors(files: Iterable[Path], owner: str) -> dict[str, StoredTensor]:
         except (OSError, SafetensorError) as error:
             raise PacelineError(f"{owner}: cannot read {file.name} ({error}). Copy it again.") from None
         for name, header in headers.items():
-            if header.get_dtype() not in FLOATS:
+            if header.get_dtype() not in FLOATS and not is_within(usual_name(name), unchecked):
                 raise PacelineError(f"{owner} stores {name} as {header.get_dtype()}. Use unquantised weights.")
             if other := found.get(usual_name(name)):
                 raise PacelineError(
@@ -71,29 +75,40 @@ def list_tensors(files: Iterable[Path], owner: str) -> dict[str, StoredTensor]:
     return found
 
 
-def locate_tensors(folder: Path, arch: Architecture, owner: str) -> dict[str, StoredTensor]:
-    """Returns where each of the model's tensors is stored, and refuses a missing, misshapen or unknown one."""
+def list_model_tensors(folder: Path, arch: Architecture, owner: str) -> dict[str, StoredTensor]:
+    """Returns all tensors in a model's folder, by their usual names."""
     if (folder / SINGLE_FILE).exists():
         files = [SINGLE_FILE]
     elif (folder / INDEX_FILE).exists():
         files = sorted(set(read_index(folder, owner).values()))
     else:
         raise PacelineError(f"{owner} has no {SINGLE_FILE}. Save the model's weights as safetensors.")
-    found = list_tensors((folder / file for file in files), owner)
+    return list_tensors((folder / file for file in files), owner, arch.other_modules)
+
+
+def locate_tensors(folder: Path, arch: Architecture, owner: str) -> dict[str, StoredTensor]:
+    """Returns where each of the language model's tensors is stored, and refuses a missing, misshapen or unknown one.
+
+    Experts that are stored one by one are returned that way.
+    """
+    stored = list_model_tensors(folder, arch, owner)
+    other_modules = arch.other_modules
+    found = {name: tensor for name, tensor in stored.items() if not is_within(name, other_modules)}
     if arch.tied and HEAD in found:
         # A tied matrix may be stored under either name. If it is under both, `has_own_head` compares the two.
         found.setdefault(EMBEDDING, found.pop(HEAD))
 
     located = {}
-    for name, parameter in by_tensor_name(arch).items():
-        tensor = found.pop(name, None)
-        if tensor is None or tensor.shape != parameter.shape:
-            held = f"has shape {tensor.shape}" if tensor else "is missing"
-            raise PacelineError(
-                f"{owner}: config.json calls for {name} of shape {parameter.shape}, which {held}. "
-                "Use the config.json that came with the weights."
-            )
-        located[name] = tensor
+    for whole_name, parameter in by_tensor_name(arch).items():
+        for name, shape in _stored_shapes(parameter, whole_name, is_whole=whole_name in found):
+            tensor = found.pop(name, None)
+            if tensor is None or tensor.shape != shape:
+                held = f"has shape {tensor.shape}" if tensor else "is missing"
+                raise PacelineError(
+                    f"{owner}: config.json calls for {name} of shape {shape}, which {held}. "
+                    "Use the config.json that came with the weights."
+                )
+            located[name] = tensor
     if unknown := sorted(tensor.name for name, tensor in found.items() if "rotary_emb" not in name):
         raise PacelineError(
             f"{owner} holds {unknown[0]}, which its config.json does not call for. "
@@ -102,3 +117,12 @@ def locate_tensors(folder: Path, arch: Architecture, owner: str) -> dict[str, St
     if found:
         log.info(f"{owner} stores RoPE's tables, such as {min(found)}. They are computed from config.json instead.")
     return located
+
+
+def _stored_shapes(parameter: Parameter, name: str, is_whole: bool) -> list[tuple[str, tuple[int, ...]]]:
+    """Returns the names and shapes of the stored tensors that make up one of the parameter's tensors."""
+    if is_whole or not parameter.row.per_expert:
+        return [(name, parameter.shape)]
+    _, outputs, inputs = parameter.shape
+    part_shape = (outputs // len(parameter.row.per_expert), inputs)
+    return [(part, part_shape) for of_expert in parameter.expert_names(name) for part in of_expert]

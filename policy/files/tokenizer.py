@@ -93,6 +93,8 @@ def stop_tokens(model: ModelSource, tokenizer: "PreTrainedTokenizerBase") -> tup
     for name in (GENERATION_FILE, "config.json"):
         edited = model.edited_files.get(name)
         settings = json.loads(edited) if edited else _read_if_present(folder / name, str(model.location))
+        if "eos_token_id" not in settings and isinstance(settings.get("text_config"), dict):
+            settings = settings["text_config"]
         if (given := settings.get("eos_token_id")) is not None:
             ids = given if isinstance(given, list) else [given]
             if not all(isinstance(token, int | None) for token in ids):

@@ -1,0 +1,104 @@
+"""Has a tiny random model of each family, with the options that its real models' configs switch on."""
+
+import copy
+
+import torch
+import transformers
+
+from tests.tiny import BOS, END_OF_TURN, EOS, VOCAB, make_tokenizer
+
+WINDOW = 5
+"""Shorter than most of the tests' prompts and answers."""
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": 0,
+}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 16.0, "original_max_position_embeddings": 16}
+
+GEMMA_3 = SHAPE | {
+    "sliding_window": WINDOW,
+    "query_pre_attn_scalar": 24,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+MINISTRAL_3 = SHAPE | {
+    "model_type": "ministral3",
+    "rope_parameters": YARN
+    | {"original_max_position_embeddings": 8, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+    "max_position_embeddings": 128,
+}
+
+# Each entry holds the arguments of transformers' `AutoConfig.for_model`.
+MODELS = {
+    # As in the real models, the pattern does not divide the number of layers: 7 = 2 × 3 + 1.
+    "gemma3": GEMMA_3 | {"model_type": "gemma3_text", "num_hidden_layers": 7, "sliding_window_pattern": 3},
+    "gemma3-multimodal": {
+        "model_type": "gemma3",
+        "text_config": GEMMA_3 | {"sliding_window_pattern": 2},
+        "vision_config": VISION | {"image_size": 8, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+    },
+    "mistral": SHAPE | {"model_type": "mistral", "sliding_window": WINDOW},
+    "ministral3-multimodal": {
+        "model_type": "mistral3",
+        "text_config": MINISTRAL_3,
+        "vision_config": VISION | {"image_size": 8, "patch_size": 4, "head_dim": 8},
+        "tie_word_embeddings": False,
+        "image_token_index": VOCAB,
+    },
+    "qwen3-yarn": SHAPE | {"model_type": "qwen3", "rope_parameters": YARN},
+}
+
+
+def write_family(folder, name, **changes):
+    """Saves the named model. `changes` apply to its language model's config."""
+    transformers.logging.disable_progress_bar()
+    arguments = copy.deepcopy(MODELS[name])
+    arguments.get("text_config", arguments).update(changes)
+    config = transformers.AutoConfig.for_model(**arguments)
+    torch.manual_seed(0)
+    model = _auto_class(config).from_config(config)
+    deviation = 0.8 * config.get_text_config().hidden_size ** -0.5
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            # Norms, biases and scales get noise too, since their initial ones and zeros would hide a mistake.
+            start = tensor if tensor.ndim < 2 else 0
+            tensor.copy_(start + deviation * torch.randn_like(tensor))
+    model.generation_config = transformers.GenerationConfig(eos_token_id=[EOS, END_OF_TURN])
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load_family(folder):
+    """Returns the folder's whole model in transformers, and fails if a tensor is missing or left over."""
+    auto_class = _auto_class(transformers.AutoConfig.from_pretrained(folder))
+    model, report = auto_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            # PyTorch would give the padding token's embedding no gradient. In paceline it is a token like any other.
+            module.padding_idx = None
+    return model
+
+
+def text_name(name):
+    """Returns a snapshot's name for one of transformers' tensors."""
+    return name.replace("language_model.", "")
+
+
+def _auto_class(config):
+    is_multimodal = config.get_text_config() is not config
+    return transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
