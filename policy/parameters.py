@@ -20,6 +20,7 @@ MESH_AXIS = {
     "heads": "tensor",
     "kv_heads": "tensor",
     "mlp": "tensor",
+    "experts": "tensor",
 }
 LAYER_NAME = "model.layers.{}."
 
@@ -58,6 +59,12 @@ class Parameter:
     @property
     def stacked_shape(self) -> tuple[int, ...]:
         return (self.layers, *self.shape) if self.layers else self.shape
+
+    def expert_names(self, name: str) -> list[list[str]]:
+        """Returns, for each expert, the names of the parts in which files may hold the tensor with this name."""
+        layer = name.removesuffix(self.row.name)
+        experts = range(self.shape[0] if self.row.per_expert else 0)
+        return [[layer + part.format(expert=expert) for part in self.row.per_expert] for expert in experts]
 
     def elements(self, fsdp: int = 1, tensor: int = 1) -> int:
         """Returns how many elements of one tensor lie on each device of an `fsdp` × `tensor` mesh."""
@@ -98,6 +105,11 @@ def trained(arch: Architecture, lora: Lora | None) -> list[Parameter]:
 def elements(arch: Architecture, fsdp: int = 1, tensor: int = 1, lora: Lora | None = None) -> int:
     """Returns how many elements of the model, or with `lora` of its adapters, lie on each device of such a mesh."""
     return sum(p.elements(fsdp, tensor) * (p.layers or 1) for p in trained(arch, lora))
+
+
+def active_elements(arch: Architecture) -> int:
+    """Returns the number of the model's elements without the experts that a token does not pass through."""
+    return sum(round(p.elements() * p.row.used_share) * (p.layers or 1) for p in parameters(arch))
 
 
 def by_tensor_name(arch: Architecture) -> dict[str, Parameter]:

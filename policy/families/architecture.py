@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from policy.families.config_file import LARGEST_SIZE, ConfigFile
-from policy.families.kinds import LayerKind, Row, norm_row
+from policy.families.kinds import Experts, LayerKind, Row, norm_row
 from policy.families.rope import Rope, YarnScaling
 
 MOST_LAYERS = 1000
@@ -74,6 +74,11 @@ class Architecture(ABC):
     def kinds(self) -> list[LayerKind]:
         return [self.kind(layer) for layer in range(self.layers)]
 
+    @property
+    def experts(self) -> Experts | None:
+        """The mixture that the layers with experts have, or None if the model is dense."""
+        return next((kind.feed_forward for kind in self.kinds if isinstance(kind.feed_forward, Experts)), None)
+
     def layer_rows(self, kind: LayerKind) -> list[Row]:
         """Returns the parameters of one layer of this kind."""
         return [
@@ -93,6 +98,11 @@ class Architecture(ABC):
         if not self.tied:
             rows.append(Row("head", "lm_head.weight", "vocab hidden", (self.vocab, self.hidden)))
         return rows
+
+    @property
+    def other_modules(self) -> tuple[str, ...]:
+        """The modules whose tensors the files may hold, although the language model does not use them."""
+        return self.unused_modules + (self.multimodal.other_modules if self.multimodal else ())
 
     @property
     def config_overrides(self) -> dict[str, Any]:
