@@ -64,11 +64,13 @@ def planned_cache_bytes(arch, dtype, devices, tokens):
     return VllmLimits().memory(shape).kv_cache
 
 
-def plain_attention(queries, keys, values):
+def plain_attention(queries, keys, values, window):
     """Causal attention of a sequence's last tokens, in float64."""
     count, heads, size = queries.shape
     queries, keys, values = (array.astype(np.float64).swapaxes(0, 1) for array in (queries, keys, values))
     visible = np.tri(count, keys.shape[1], keys.shape[1] - count, dtype=bool)
+    if window:
+        visible &= ~np.tri(count, keys.shape[1], keys.shape[1] - count - window, dtype=bool)
     outputs = []
     for head, query in enumerate(queries):
         kv_head = head * len(keys) // heads
@@ -77,7 +79,7 @@ def plain_attention(queries, keys, values):
     return np.stack(outputs, axis=1)
 
 
-def attention_errors(shape, steps):
+def attention_errors(shape, steps, window=None):
     """Runs batches through tpu-inference's attention layer, and returns the relative error of each token.
 
     A step lists how many new tokens each request brings. As in vLLM, the requests that decode come first.
@@ -107,7 +109,7 @@ def attention_errors(shape, steps):
 
     @jax.jit
     def attend(*arrays):
-        return attention_interface.sharded_ragged_paged_attention(mesh, *arrays, None, shape.head_size**-0.5)
+        return attention_interface.sharded_ragged_paged_attention(mesh, *arrays, None, shape.head_size**-0.5, window)
 
     lengths, errors = np.zeros(shape.max_num_seqs, np.int32), []
     for counts in steps:
@@ -123,7 +125,7 @@ def attention_errors(shape, steps):
         output = np.asarray(output, np.float64)
         for request, count in enumerate(counts):
             queries, keys, values = (whole[: lengths[request]] for whole in sequences[request])
-            expected = plain_attention(queries[-count:], keys, values)
+            expected = plain_attention(queries[-count:], keys, values, window)
             difference = output[ends[request] : ends[request + 1]] - expected
             errors.append(np.linalg.norm(difference, axis=(1, 2)) / np.linalg.norm(expected, axis=(1, 2)))
     return np.concatenate(errors)
@@ -178,6 +180,42 @@ def test_the_kernel_is_right_as_the_engine_sets_it_up(sizes, chip, model, device
         errors = attention_errors(shape, whole_episode(length))
     assert errors.max() < TOLERANCE[dtype]
     assert trace.names and not trace.overruns
+
+
+@pytest.mark.parametrize("chip", ["v6e", "v7x"])
+@pytest.mark.parametrize(("head_size", "window"), [(256, 1024), (128, 300), (64, 300), (512, None)])
+def test_the_kernel_is_right_with_gemmas_windows_and_wide_heads(sizes, chip, head_size, window):
+    with on_chip(chip) as trace:
+        shape = sizes.round_length(sizes.KernelShape("float32", 2, 1, head_size, 2300, 256, 2048))
+        os.environ.update(sizes.block_overrides(shape))
+        errors = attention_errors(shape, whole_episode(2300), window)
+    assert errors.max() < TOLERANCE["float32"]
+    assert trace.names and not trace.overruns
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_one_override_fits_both_of_gemma_4s_kinds_of_layer_in_vmem(sizes, chip):
+    overridden = 0
+    with on_chip(chip):
+        room = sizes.VMEM_SHARE * pltpu.get_tpu_info().vmem_capacity_bytes
+        for length, devices in itertools.product([700, 1280, 8192, LONGEST], [1, 4]):
+            # These are the heads of Gemma 4 31B.
+            shapes = sizes.round_lengths(
+                [
+                    sizes.KernelShape("bfloat16", 32 // devices, kv_heads // devices, head_size, length, 256, 2048)
+                    for kv_heads, head_size in [(16, 256), (4, 512)]
+                ]
+            )
+            overrides = sizes.block_overrides(*shapes)
+            overridden += len(overrides)
+            for shape, (case, variable) in itertools.product(shapes, sizes.OVERRIDES.items()):
+                blocks = shape.default_blocks(case)
+                if variable in overrides:
+                    blocks = sizes.Blocks(*map(int, overrides[variable].split(",")))
+                    assert blocks.queries % blocks.query_tile == 0
+                assert blocks.keys % blocks.key_tile == blocks.key_tile % shape.page_size == 0
+                assert shape.vmem_bytes(blocks) <= room
+    assert overridden
 
 
 def test_the_kernel_for_heads_of_size_64_is_right_across_its_longer_blocks_on_v7x(sizes):
