@@ -24,6 +24,8 @@ MOST_BATCHED_TOKENS = 2048
 
 FLAX_FAMILIES = ("llama", "qwen2", "qwen3")
 """These run on tpu-inference's own Flax models. Every other family runs on vLLM's PyTorch model, through torchax."""
+VOCAB_STEP = 64
+"""vLLM pads the vocabulary to a multiple of this size."""
 EXPERT_WIDTH_STEP = 128
 """tpu-inference pads a device's share of an expert's gate and up projections to a multiple of this width."""
 
@@ -131,6 +133,8 @@ def _check_flax_model(arch: Architecture, name: str) -> None:
 
 
 def _check_torchax_model(arch: Architecture, name: str, devices: int) -> None:
+    if arch.family == "qwen2" and arch.heads * arch.head_size != arch.hidden:
+        raise PacelineError(f"vLLM's Qwen2 would ignore the head_dim of {name}. Use rollout.engine=jax.")
     for attention in attention_layers(arch):
         scaling = attention.rope.scaling
         if isinstance(scaling, YarnScaling) and (reach := scaling.factor * scaling.original_context) < arch.context:
@@ -139,7 +143,8 @@ def _check_torchax_model(arch: Architecture, name: str, devices: int) -> None:
                 "max_position_embeddings in its config.json, or use rollout.engine=jax."
             )
     for kind in dict.fromkeys(arch.kinds):
-        for what, size in _split_sizes(kind, devices).items():
+        sizes = {"its vocabulary's size": arch.vocab} | _split_sizes(kind, devices)
+        for what, size in sizes.items():
             if size % devices:
                 raise PacelineError(
                     f"vLLM cannot split {name} over rollout.tensor_parallel={devices} devices, since {what} is "
@@ -176,6 +181,9 @@ def _flax_elements(parameter: Parameter, shape: SamplerShape) -> int:
 
 def _torchax_elements(parameter: Parameter, shape: SamplerShape) -> int:
     """Returns how many numbers of one tensor each device holds in a model that runs through torchax."""
+    if "vocab" in parameter.axes:
+        vocab, width = parameter.shape
+        return math.ceil(vocab / VOCAB_STEP) * VOCAB_STEP * width // shape.devices
     if parameter.row.key == "experts_gate_up":
         experts, outputs, inputs = parameter.shape
         share = math.ceil(outputs / 2 / shape.devices / EXPERT_WIDTH_STEP) * EXPERT_WIDTH_STEP

@@ -34,7 +34,10 @@ NEW_TOKENS, GROUP_SIZE, TEMPERATURE = 8, 4, 0.7
 SLIDING, FULL = "sliding_attention", "full_attention"
 # Each case names one of the tiny models, and changes its config.
 CASES = {
-    "qwen3-moe": ("qwen3-moe", {}),
+    "qwen3-moe": (
+        "qwen3-yarn",
+        {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True},
+    ),
     # vLLM makes groups of two layers of these, and pads one group. As in Gemma 3 1B, two devices share one KV head.
     "gemma3": (
         "gemma3-multimodal",
@@ -43,7 +46,7 @@ CASES = {
     # vLLM pads this vocabulary.
     "mistral": ("mistral", {"num_hidden_layers": 1, "vocab_size": 102}),
     "ministral3": ("ministral3-multimodal", {"num_hidden_layers": 1}),
-    "qwen2-yarn": ("qwen3-yarn", {"model_type": "qwen2", "num_hidden_layers": 1}),
+    "qwen2-yarn": ("qwen3-yarn", {"model_type": "qwen2", "num_hidden_layers": 1, "head_dim": 8}),
 }
 WITH_EXPERTS = ["qwen3-moe"]
 
@@ -136,7 +139,7 @@ def test_the_checksums_see_a_change_to_any_array_on_either_device(served):
     verify(snapshot, engine.checksums())
     executed = engine._runner.state_leaves
     spoiled = [key for key, array in executed.items() if array.ndim and not key.endswith("cos_sin_cache")]
-    assert len(spoiled) > 10
+    assert len(spoiled) > 8
     for key in spoiled:
         array = executed[key]
         changed = np.array(array)
@@ -226,6 +229,6 @@ def test_a_later_turn_brings_only_new_experts_unless_the_weights_have_changed(ro
     sampler.add(order(1, turn=Turn("talk", history)))
     (second,) = finish(sampler).episodes
     assert len(second.routing.prompt) == (len(PROMPT.tokens) if swaps else 0)
-    assert_routed_by(model, join_routing(first.routing, second.routing), history + second.tokens)
+    assert_routed_by(model, join_routing(first.routing, second.routing), (*history, *second.tokens))
     sampler.forget("talk")
     assert not engine._routed_tokens
