@@ -65,7 +65,10 @@ def choose_kernel(mesh: Mesh, arch: Architecture, dtype: Dtype) -> Kernel:
     platform = mesh.devices.flat[0].platform
     if platform == "tpu":
         return "splash"
-    fits_cudnn = dtype == "bfloat16" and arch.head_size % CUDNN_ALIGNMENT == 0 and arch.head_size <= CUDNN_LARGEST_HEAD
+    head_sizes = [attention.head_size for attention in arch.attentions]
+    fits_cudnn = dtype == "bfloat16" and all(
+        size % CUDNN_ALIGNMENT == 0 and size <= CUDNN_LARGEST_HEAD for size in head_sizes
+    )
     return "cudnn" if platform == "gpu" and fits_cudnn else "xla"
 
 

@@ -5,7 +5,7 @@ packed rows, the engine to its KV cache.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -17,15 +17,19 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from policy.base.config import Dtype
-from policy.experts.feed_forward import IsReal, experts
+from policy.experts.feed_forward import IsReal, experts, experts_beside_mlp
 from policy.families.architecture import Architecture
-from policy.families.kinds import Attention, Experts, LayerKind, Mlp
+from policy.families.kinds import Attention, Experts, ExpertsBesideMlp, LayerKind, Mlp
 from policy.families.pattern import Block, Stack, blocks, stacks
-from policy.layer import Heads, Hidden, LayerWeights, Weights, family_norm, mlp
+from policy.layer import Heads, Hidden, LayerWeights, Weights, family_norm, mlp, unit_rms
+from policy.layer_inputs import embed_for_layers, read_layer_input
 from policy.parameters import LAYER_NAME, parameters
 from policy.products import linear
 from policy.rotation import Rotation, rotate, rotation
 from policy.sharding import constrain
+
+type Lent = dict[int, tuple[Heads, Heads]]
+"""Keys and values for later layers, by the window of the layers that they are for. 0 stands for no window."""
 
 
 class Attend(Protocol):
@@ -41,6 +45,8 @@ class Context:
     positions: Int[Array, "rows tokens"]
     rotations: dict[Attention, Rotation]
     is_real: IsReal | None
+    lent: Lent = field(default_factory=dict, kw_only=True)
+    """The keys and values that the layers so far have lent."""
 
 
 class LayerInputs(NamedTuple):
@@ -49,12 +55,15 @@ class LayerInputs(NamedTuple):
     cache: Any = None
     routing: Any = None
     """The experts that the layer must use, or None if it chooses them."""
+    embedding: Any = None
+    """The layer's own input for each token, if its kind has one."""
 
 
 class LayerOutputs(NamedTuple):
     cache: Any = None
     routing: Any = None
     """What the feed-forward reports about its choice of experts, or None if it has none."""
+    lent: Lent | None = None
 
 
 class Decoded(NamedTuple):
@@ -76,29 +85,34 @@ class Layer(nnx.Module):
         cast = {key: value.get_value().astype(x.dtype) for key, value in self.weights.items()}
         w = LayerWeights(self.arch, self.mesh, cast)
 
-        y, cache = self._mix(w, w.norm(x, "attention_norm"), context, given.cache)
+        y, mixed = self._mix(w, w.norm(x, "attention_norm"), context, given.cache)
         x = x + (w.norm(y, "attention_output_norm") if self.kind.output_norms else y)
         y, routing = self._feed_forward(w, x, context, given.routing)
         x = x + (w.norm(y, "mlp_output_norm") if self.kind.output_norms else y)
-        return x, LayerOutputs(cache, routing)
+        if self.kind.input_size:
+            x = x + read_layer_input(w, x, given.embedding)
+        if self.kind.output_scale:
+            x = x * jax.lax.stop_gradient(w["output_scale"])
+        return x, mixed._replace(routing=routing)
 
-    def _mix(self, w: LayerWeights, x: Hidden, context: Context, cache: Any) -> tuple[Hidden, Any]:
+    def _mix(self, w: LayerWeights, x: Hidden, context: Context, cache: Any) -> tuple[Hidden, LayerOutputs]:
         match self.kind.mixer:
             case Attention() as kind:
                 return attention(kind, w, x, context, cache)
         raise NotImplementedError(self.kind.mixer)
 
     def _feed_forward(self, w: LayerWeights, x: Hidden, context: Context, routing: Any) -> tuple[Hidden, Any]:
-        normed = w.norm(x, "mlp_norm")
         match self.kind.feed_forward:
             case Mlp() as kind:
-                return mlp(kind, w, normed), None
+                return mlp(kind, w, w.norm(x, "mlp_norm")), None
+            case ExpertsBesideMlp() as kind:
+                return experts_beside_mlp(kind, w, x, context.is_real, routing)
             case Experts() as kind:
-                return experts(kind, w, normed, context.is_real, routing)
+                return experts(kind, w, w.norm(x, "mlp_norm"), context.is_real, routing)
         raise NotImplementedError(self.kind.feed_forward)
 
 
-def attention(kind: Attention, w: LayerWeights, x: Hidden, context: Context, cache: Any) -> tuple[Hidden, Any]:
+def attention(kind: Attention, w: LayerWeights, x: Hidden, context: Context, cache: Any) -> tuple[Hidden, LayerOutputs]:
     def heads(key: str, axis: str) -> Heads:
         y = w.project(x, key, axis)
         y = y + w[f"{key}_bias"] if kind.qkv_bias else y
@@ -106,13 +120,22 @@ def attention(kind: Attention, w: LayerWeights, x: Hidden, context: Context, cac
         y = jax.lax.optimization_barrier(y) if kind.qk_norm else y
         return y.reshape(*y.shape[:2], -1, kind.head_size)
 
-    q, k, v = heads("q", "heads"), heads("k", "kv_heads"), heads("v", "kv_heads")
-    if kind.qk_norm:
-        q, k = w.norm(q, "q_norm"), w.norm(k, "k_norm")
-    by = context.rotations[kind]
-    factor = _query_factor(kind, context.positions)
-    y, cache = context.attend(rotate(q, by, factor), rotate(k, by), v, cache, kind.window)
-    return w.project(y.reshape(*y.shape[:2], -1), "o", None), cache
+    q = heads("q", "heads")
+    by, factor = context.rotations[kind], _query_factor(kind, context.positions)
+    if kind.kv_sharing == "borrows":
+        q = rotate(w.norm(q, "q_norm") if kind.qk_norm else q, by, factor)
+        k, v = context.lent[kind.window or 0]
+    else:
+        k = heads("k", "kv_heads")
+        v = k if kind.key_as_value else heads("v", "kv_heads")
+        if kind.qk_norm:
+            q, k = w.norm(q, "q_norm"), w.norm(k, "k_norm")
+        if kind.value_norm:
+            v = unit_rms(v, w.arch.norm_eps).astype(v.dtype)
+        q, k = rotate(q, by, factor), rotate(k, by)
+    y, cache = context.attend(q, k, v, cache, kind.window)
+    lent = {kind.window or 0: (k, v)} if kind.kv_sharing == "lends" else None
+    return w.project(y.reshape(*y.shape[:2], -1), "o", None), LayerOutputs(cache, lent=lent)
 
 
 def _query_factor(kind: Attention, positions: Int[Array, "rows tokens"]) -> jax.Array | float | None:
@@ -167,14 +190,14 @@ class Decoder(nnx.Module):
         no expert computes.
         """
         arch = self.arch
-        mixers = dict.fromkeys(kind.mixer for kind in arch.kinds)
-        rotations = {one: rotation(one.rope, one.head_size, positions) for one in mixers if isinstance(one, Attention)}
+        rotations = {one: rotation(one.rope, one.head_size, positions) for one in arch.attentions}
         context = Context(attend, positions, rotations, is_real)
         x = self._embed(tokens)
+        given = LayerInputs(caches, routing, self._embed_for_layers(tokens, x))
         if self.stacked:
-            x, outputs = self._scan_layers(x, context, routing, remat)
+            x, outputs = self._scan_layers(x, context, given, remat)
         else:
-            x, outputs = self._unroll_layers(x, context, routing, caches or [None] * arch.layers)
+            x, outputs = self._unroll_layers(x, context, given)
         hidden = family_norm(arch, x, self.outer["final_norm"].get_value().astype(self.dtype))
         return Decoded(hidden, outputs.cache, outputs.routing)
 
@@ -183,28 +206,42 @@ class Decoder(nnx.Module):
         x = constrain(self.outer["embedding"].get_value()[tokens].astype(self.dtype), self.mesh, "rows", None, None)
         return x * self.arch.hidden**0.5 if self.arch.scales_embedding else x
 
-    def _unroll_layers(
-        self, x: Hidden, context: Context, routing: Any, caches: Iterable[Any]
-    ) -> tuple[Hidden, LayerOutputs]:
-        new_caches, reports = [], []
-        for layer, cache in zip(self.layers, caches, strict=True):
+    def _embed_for_layers(self, tokens: Int[Array, "rows tokens"], x: Hidden) -> jax.Array | None:
+        if "layer_embedding" not in self.outer:
+            return None
+        keys = ("layer_projection", "layer_projection_norm")
+        w = LayerWeights(self.arch, self.mesh, {key: self.outer[key].get_value().astype(self.dtype) for key in keys})
+        return embed_for_layers(w, self.outer["layer_embedding"].get_value(), tokens, x)
+
+    def _unroll_layers(self, x: Hidden, context: Context, given: LayerInputs) -> tuple[Hidden, LayerOutputs]:
+        """Runs the layers one after the other. `given` and the outputs hold what belongs to all layers."""
+        new_caches: list[Any] = []
+        reports: list[Any] = []
+        caches = given.cache or [None] * self.arch.layers
+        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             routes = layer.kind.feed_forward.routes
-            x, outputs = layer(x, context, LayerInputs(cache, _take(routing, len(reports)) if routes else None))
+            routing = _take(given.routing, len(reports)) if routes else None
+            x, outputs = layer(x, context, LayerInputs(cache, routing, _take(given.embedding, number)))
             new_caches.append(outputs.cache)
             if routes:
                 reports.append(outputs.routing)
+            if outputs.lent:
+                context = replace(context, lent=context.lent | outputs.lent)
         return x, LayerOutputs(new_caches, jax.tree.map(lambda *each: jnp.stack(each), *reports) if reports else None)
 
-    def _scan_layers(self, x: Hidden, context: Context, routing: Any, remat: bool) -> tuple[Hidden, LayerOutputs]:
+    def _scan_layers(self, x: Hidden, context: Context, given: LayerInputs, remat: bool) -> tuple[Hidden, LayerOutputs]:
+        """Scans each block of layers. `given` and the outputs hold what belongs to all layers."""
         routed_layers = [number for number, kind in enumerate(self.arch.kinds) if kind.feed_forward.routes]
         layers_of = dict(zip(stacks(self.arch), self.layers, strict=True))
 
         def inputs_of(stack: Stack) -> LayerInputs:
-            if not stack.kind.feed_forward.routes:
-                return LayerInputs()
-            return LayerInputs(routing=_take(routing, np.searchsorted(routed_layers, stack.layers)))
+            routing = None
+            if stack.kind.feed_forward.routes:
+                routing = _take(given.routing, np.searchsorted(routed_layers, stack.layers))
+            return LayerInputs(routing=routing, embedding=_take(given.embedding, np.array(stack.layers)))
 
-        reports, reporting_layers = [], []
+        reports = []
+        reporting_layers: list[int] = []
         for block in blocks(self.arch):
             stacked = [(layers_of[stack], inputs_of(stack)) for stack in block.stacks]
             x, outputs = _scan_block(block, x, stacked, context, remat)
@@ -212,6 +249,9 @@ class Decoder(nnx.Module):
                 if stack.kind.feed_forward.routes:
                     reports.append(of_stack.routing)
                     reporting_layers += stack.layers
+                if of_stack.lent:
+                    # No other layer has a lender's kind, so it is a block by itself.
+                    context = replace(context, lent=context.lent | _take(of_stack.lent, 0))
         if not reports:
             return x, LayerOutputs([])
         by_stack = jax.tree.map(lambda *each: jnp.concatenate(each), *reports)

@@ -33,6 +33,15 @@ GEMMA_3 = SHAPE | {
         "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     },
 }
+GEMMA_4 = SHAPE | {
+    "sliding_window": WINDOW,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 10.0,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
 MINISTRAL_3 = SHAPE | {
     "model_type": "ministral3",
     "rope_parameters": YARN
@@ -49,6 +58,37 @@ MODELS = {
         "text_config": GEMMA_3 | {"sliding_window_pattern": 2},
         "vision_config": VISION | {"image_size": 8, "patch_size": 4},
         "mm_tokens_per_image": 4,
+    },
+    # This has the options of E2B and E4B.
+    "gemma4-small": {
+        "model_type": "gemma4",
+        "text_config": GEMMA_4
+        | {
+            "num_hidden_layers": 5,
+            "layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2, "full_attention"],
+            "num_kv_shared_layers": 3,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 8,
+            "vocab_size_per_layer_input": VOCAB,
+        },
+        "vision_config": VISION
+        | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4, "use_clipped_linears": True},
+    },
+    # This has those of 26B-A4B. 31B has the same, without the experts.
+    "gemma4-experts": GEMMA_4
+    | {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_key_value_heads": 4,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 2,
+        "hidden_size_per_layer_input": 0,
+        "use_bidirectional_attention": "vision",
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 16,
     },
     "mistral": SHAPE | {"model_type": "mistral", "sliding_window": WINDOW},
     "ministral3-multimodal": {

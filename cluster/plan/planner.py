@@ -162,7 +162,7 @@ def _check_tensor_parallel(setting: str, devices: int, arch: Architecture, may_r
     """Raises unless the model's heads can be divided among the devices. `may_repeat` allows copies of KV heads."""
     possible = [count for count in range(1, arch.heads + 1) if _divides_heads(count, arch, may_repeat)]
     if devices not in possible:
-        heads = f"{arch.heads} attention heads" if arch.heads % devices else f"{arch.kv_heads} KV heads"
+        heads = f"{arch.heads} attention heads" if arch.heads % devices else f"{_kv_heads(arch)[0]} KV heads"
         choices = " or ".join(map(str, possible))
         raise PacelineError(f"{setting}={devices} does not divide the model's {heads}. Use {choices}.")
 
@@ -170,7 +170,12 @@ def _check_tensor_parallel(setting: str, devices: int, arch: Architecture, may_r
 def _divides_heads(devices: int, arch: Architecture, may_repeat: bool) -> bool:
     if arch.heads % devices:
         return False
-    return arch.kv_heads % devices == 0 or (may_repeat and devices % arch.kv_heads == 0)
+    return all(count % devices == 0 or (may_repeat and devices % count == 0) for count in _kv_heads(arch))
+
+
+def _kv_heads(arch: Architecture) -> list[int]:
+    """Returns each number of KV heads that a layer has, in ascending order."""
+    return sorted({attention.kv_heads for attention in arch.attentions})
 
 
 def _check_devices(plan: Plan) -> None:

@@ -1,5 +1,6 @@
 """Computes the feed-forward of a layer that has experts."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -11,8 +12,8 @@ from policy.base.routing import UNKNOWN, choice_dtype
 from policy.experts.mixture import mix
 from policy.experts.router import Chosen, route
 from policy.families.architecture import Architecture
-from policy.families.kinds import Experts
-from policy.layer import ACTIVATIONS, Hidden, LayerWeights
+from policy.families.kinds import Experts, ExpertsBesideMlp, Mlp
+from policy.layer import ACTIVATIONS, Hidden, LayerWeights, mlp
 from policy.products import linear
 
 type IsReal = Bool[Array, "rows tokens"]
@@ -58,6 +59,19 @@ def experts(
     if kind.shared_width:
         out += _shared_expert(kind, w, x)
     return out, Routed(chosen, overruled)
+
+
+def experts_beside_mlp(
+    kind: ExpertsBesideMlp, w: LayerWeights, x: Hidden, is_real: IsReal | None, replayed: Chosen | None
+) -> tuple[Hidden, Routed]:
+    """Computes Gemma 4's mixture. `x` is not normed yet, since the MLP, the router and the experts each have a norm."""
+    shared = mlp(Mlp(kind.shared_width, kind.activation), w, w.norm(x, "mlp_norm"))
+    router_input = w.norm(x, "router_norm") * w.arch.hidden**-0.5
+    only_routed = replace(kind, shared_width=0)
+    out, routed = experts(
+        only_routed, w, w.norm(x, "experts_norm"), is_real, replayed, router_input, w["expert_scales"]
+    )
+    return w.norm(shared, "shared_output_norm") + w.norm(out, "experts_output_norm"), routed
 
 
 def _shared_expert(kind: Experts, w: LayerWeights, x: Hidden) -> Hidden:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from policy.families.config_file import LARGEST_SIZE, ConfigFile
-from policy.families.kinds import Experts, LayerKind, Row, norm_row
+from policy.families.kinds import Attention, Experts, LayerKind, Row, norm_row
 from policy.families.rope import Rope, YarnScaling
 
 MOST_LAYERS = 1000
@@ -78,6 +78,11 @@ class Architecture(ABC):
     def experts(self) -> Experts | None:
         """The mixture that the layers with experts have, or None if the model is dense."""
         return next((kind.feed_forward for kind in self.kinds if isinstance(kind.feed_forward, Experts)), None)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """Each distinct kind of attention that the layers have."""
+        return list(dict.fromkeys(kind.mixer for kind in self.kinds if isinstance(kind.mixer, Attention)))
 
     def layer_rows(self, kind: LayerKind) -> list[Row]:
         """Returns the parameters of one layer of this kind."""

@@ -4,7 +4,7 @@ A layer has a mixer, through which tokens see each other, and a feed-forward, wh
 records hold only sizes and options, so the planner reads them without JAX. `policy/decoder.py` computes them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 from policy.families.config_file import ConfigFile
@@ -72,6 +72,12 @@ class Attention:
     scale: float | None = None
     """Multiplies the scores, in place of the usual 1 / sqrt(head size)."""
     position_scale: PositionScale | None = None
+    key_as_value: bool = False
+    """Whether the key's projection, before its norm and RoPE, is also the value's."""
+    value_norm: bool = False
+    """Whether each head's value passes through an RMS norm that has no weight."""
+    kv_sharing: Literal["lends", "borrows"] | None = None
+    """A layer that borrows has no keys and values of its own. It uses those that a layer with its window has lent."""
     qkv_bias: bool = False
     qk_norm: bool = False
     """Whether each head's query and key pass through an RMS norm before RoPE."""
@@ -94,6 +100,10 @@ class Attention:
                 Row("q_norm", "self_attn.q_norm.weight", "head_scale", (self.head_size,)),
                 Row("k_norm", "self_attn.k_norm.weight", "head_scale", (self.head_size,)),
             ]
+        if self.key_as_value:
+            rows = [row for row in rows if row.key != "v"]
+        if self.kv_sharing == "borrows":
+            rows = [row for row in rows if row.key not in ("k", "v", "k_norm")]
         return [*rows, Row("o", "self_attn.o_proj.weight", "hidden heads", (hidden, queries))]
 
     def mixing_flops(self, length: int) -> int:
@@ -178,6 +188,24 @@ class Experts:
         ]
 
 
+@dataclass(frozen=True)
+class ExpertsBesideMlp(Experts):
+    """Gemma 4's mixture. Its shared expert is a plain MLP, and it adds the two outputs after a norm on each."""
+
+    def rows(self, hidden: int) -> list[Row]:
+        routed = self.routed_rows(hidden, router="router.proj", experts="experts")
+        return [
+            *Mlp(self.shared_width).rows(hidden),
+            norm_row("shared_output_norm", "post_feedforward_layernorm_1", hidden),
+            Row("router_norm", "router.scale", "scale", (hidden,)),
+            Row("expert_scales", "router.per_expert_scale", "logits", (self.count,)),
+            norm_row("experts_norm", "pre_feedforward_layernorm_2", hidden),
+            # transformers reads these experts only stacked.
+            *(replace(row, per_expert=()) for row in routed),
+            norm_row("experts_output_norm", "post_feedforward_layernorm_2", hidden),
+        ]
+
+
 def read_experts(config: ConfigFile, chosen_key: str = "num_experts_per_tok", **options: Any) -> Experts:
     """Reads the number and the size of the experts. `options` are the other fields of `Experts`."""
     # transformers reads both names, and which one it writes depends on its release.
@@ -191,6 +219,10 @@ class LayerKind:
     feed_forward: FeedForward
     output_norms: bool = False
     """Whether the outputs of the mixer and the feed-forward pass through norms too, as their inputs do."""
+    input_size: int = 0
+    """The size of the layer's own input for each token, which it reads after the feed-forward. 0 means none."""
+    output_scale: bool = False
+    """Whether the layer's result is multiplied by a stored number."""
 
 
 def norm_row(key: str, module: str, size: int) -> Row:

@@ -8,6 +8,7 @@ from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
 from policy.families.config_file import ConfigFile
 from policy.families.gemma3 import Gemma3
+from policy.families.gemma4 import Gemma4
 from policy.families.llama import Llama
 from policy.families.mistral import Ministral3, Mistral
 from policy.families.qwen2 import Qwen2
@@ -16,6 +17,7 @@ from policy.families.qwen3_moe import Qwen3Moe
 
 FAMILIES: list[type[Architecture]] = [
     Gemma3,
+    Gemma4,
     Llama,
     Mistral,
     Ministral3,

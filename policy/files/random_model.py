@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from policy.base.config import Dtype
 from policy.families.architecture import Architecture
+from policy.families.kinds import Attention
 from policy.files.source import ModelSource
 from policy.parameters import Parameter, parameters
 
@@ -49,12 +50,14 @@ def random_weights(arch: Architecture, mesh: "jax.sharding.Mesh", dtype: Dtype) 
         noise = jax.random.normal(key, parameter.stacked_shape)
         if len(parameter.shape) > 1:
             value = noise * parameter.shape[-1] ** -0.5
-        elif parameter.key.endswith("norm"):
+        elif parameter.key.endswith(("norm", "scale", "scales")):
             value = 1 + 0.1 * noise
         else:
             value = 0.1 * noise
         if parameter.row.key == sharpened_key:
-            value *= SHARPNESS
+            mixer = arch.kind(parameter.layer_numbers[0]).mixer
+            assert isinstance(mixer, Attention)
+            value *= SHARPNESS / (mixer.scale * mixer.head_size**0.5) if mixer.scale else SHARPNESS
         if parameter.key.endswith("norm") and arch.norm_adds_one:
             value -= 1
         return value.astype(dtype)

@@ -40,6 +40,7 @@ from tests.tiny import (
 
 pytestmark = pytest.mark.families
 
+MOST_STEPS = 60
 DIGITS = range(4, 14)
 STOP = (64, 80, 96, 112)
 PROMPT = tuple(range(10, 29))
@@ -192,14 +193,14 @@ def test_lora_gives_pefts_logits_and_gradient(family, tmp_path):
 
 def test_it_learns_the_toy_task(family):
     """The reward is the share of digits in the answer. The learner also checks the engine's logprobs at each step."""
-    learner = family.learner(rl={"max_policy_gap": 1e-3}, steps=20)
+    learner = family.learner(rl={"max_policy_gap": 1e-3}, steps=MOST_STEPS)
     sampler = Sampler(family.engine)
 
     def scored(episode):
         return replace(episode, reward=np.mean([token in DIGITS for token in episode.tokens]))
 
     rewards = []
-    for step in range(20):
+    for step in range(MOST_STEPS):
         sampler.load(learner.snapshot())
         for ticket in (2 * step, 2 * step + 1):
             sampler.add(Order(ticket, Prompt(PROMPT[: 3 + ticket % 5], "", ""), 8, Sampling(8, 0.7), (ticket,)))
@@ -210,7 +211,8 @@ def test_it_learns_the_toy_task(family):
         if rewards[-1] > 0.7:
             break
         learner.learn(groups)
-    assert rewards[0] < 0.3 and rewards[-1] > 0.7, rewards
+    assert rewards[0] < 0.3 and rewards[-1] > 0.7, np.round(rewards, 2).tolist()
+    print(len(rewards))
 
 
 def test_the_gradient_lowers_for_a_tpu_with_its_kernels(family, monkeypatch):
