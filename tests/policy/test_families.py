@@ -212,7 +212,6 @@ def test_it_learns_the_toy_task(family):
             break
         learner.learn(groups)
     assert rewards[0] < 0.3 and rewards[-1] > 0.7, np.round(rewards, 2).tolist()
-    print(len(rewards))
 
 
 def test_the_gradient_lowers_for_a_tpu_with_its_kernels(family, monkeypatch):
