@@ -43,7 +43,7 @@ def episode_bytes(shape: SamplerShape) -> int:
     total = 0
     for attention, layers in _cached_layers(shape.arch).items():
         tokens = length
-        if attention.window and not has_unlike_caches(shape.arch):
+        if attention.window and not keeps_every_token(shape.arch):
             # vLLM frees a page once all of it has left the window.
             tokens = min(length, attention.window + 2 * _page_size(length, shape.episodes))
         total += layers * tokens * _token_bytes(attention, shape)
@@ -77,12 +77,14 @@ def attention_layers(arch: Architecture) -> list[Attention]:
     return [kind.mixer for kind in arch.kinds if isinstance(kind.mixer, Attention)]
 
 
-def has_unlike_caches(arch: Architecture) -> bool:
-    """Returns whether the layers' caches differ in shape, as Gemma 4's do.
+def keeps_every_token(arch: Architecture) -> bool:
+    """Returns whether the layers with a window keep the keys and values of the tokens before it too, as Gemma 4's do.
 
-    tpu-inference cannot hand one such layer's page to another, so it keeps every token of a layer with a window too.
+    tpu-inference frees those only if all layers' pages have one shape, and no layer reads another's.
     """
-    return len({(attention.kv_heads, attention.head_size) for attention in attention_layers(arch)}) > 1
+    layers = attention_layers(arch)
+    shapes = {(attention.kv_heads, attention.head_size) for attention in layers}
+    return len(shapes) > 1 or any(attention.kv_sharing for attention in layers)
 
 
 def kv_heads_on_device(attention: Attention, devices: int) -> int:
@@ -98,8 +100,8 @@ def padded_head_size(head_size: int) -> int:
 
 def _cached_layers(arch: Architecture) -> dict[Attention, int]:
     """Returns the number of layers of each kind for which an episode takes pages."""
-    counts = Counter(attention_layers(arch))
-    if has_unlike_caches(arch):
+    counts = Counter(attention for attention in attention_layers(arch) if attention.kv_sharing != "borrows")
+    if keeps_every_token(arch):
         return counts
     # vLLM puts the layers in groups of one kind and one size, and fills up a kind's last group.
     fewest, most = min(counts.values()), max(counts.values())

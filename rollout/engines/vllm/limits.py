@@ -5,12 +5,13 @@ import math
 
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
-from policy.families.kinds import Attention, Experts, LayerKind, Mlp
+from policy.families.kinds import Attention, Experts, ExpertsBesideMlp, LayerKind, Mlp
 from policy.families.rope import Llama3Scaling, YarnScaling
 from policy.parameters import Parameter, parameters
 from rollout.config import RolloutConfig
 from rollout.engines.limits import CacheBudget, EngineMemory, KvCache, SamplerShape
 from rollout.engines.vllm.cache_size import (
+    UNPADDED_HEAD_SIZE,
     attention_layers,
     episode_bytes,
     kv_heads_on_device,
@@ -135,7 +136,17 @@ def _check_flax_model(arch: Architecture, name: str) -> None:
 def _check_torchax_model(arch: Architecture, name: str, devices: int) -> None:
     if arch.family == "qwen2" and arch.heads * arch.head_size != arch.hidden:
         raise PacelineError(f"vLLM's Qwen2 would ignore the head_dim of {name}. Use rollout.engine=jax.")
+    if isinstance(arch.experts, ExpertsBesideMlp):
+        raise PacelineError(
+            f"tpu-inference would compute {name}, a Gemma 4 with experts, without its experts' scales. "
+            "Use rollout.engine=jax."
+        )
     for attention in attention_layers(arch):
+        if attention.kv_sharing and attention.head_size == UNPADDED_HEAD_SIZE:
+            raise PacelineError(
+                f"In {name}, layers share keys and values, which tpu-inference cannot do with heads of size "
+                f"{UNPADDED_HEAD_SIZE}. Use rollout.engine=jax."
+            )
         scaling = attention.rope.scaling
         if isinstance(scaling, YarnScaling) and (reach := scaling.factor * scaling.original_context) < arch.context:
             raise PacelineError(
@@ -199,4 +210,6 @@ def _elements_with_repeated_heads(parameter: Parameter, shape: SamplerShape) -> 
         return parameter.elements(tensor=shape.devices)
     attention = shape.arch.kind(parameter.layer_numbers[0]).mixer
     assert isinstance(attention, Attention)
-    return parameter.elements() * kv_heads_on_device(attention, shape.devices) // attention.kv_heads
+    held = parameter.elements() * kv_heads_on_device(attention, shape.devices) // attention.kv_heads
+    # Where the keys' projection gives the values too, vLLM holds it twice.
+    return 2 * held if attention.key_as_value else held

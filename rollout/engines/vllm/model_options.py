@@ -11,7 +11,7 @@ from typing import Any
 from policy.families.architecture import Architecture
 from policy.files.random_model import as_config
 from policy.files.source import ModelSource
-from rollout.engines.vllm.cache_size import attention_layers, has_unlike_caches
+from rollout.engines.vllm.cache_size import attention_layers, keeps_every_token
 from rollout.engines.vllm.limits import runs_on_torchax
 
 
@@ -35,7 +35,7 @@ def model_options(model: ModelSource) -> Iterator[dict[str, Any]]:
         yield {
             "model": folder,
             "load_format": LOAD_FORMAT,
-            "disable_hybrid_kv_cache_manager": has_unlike_caches(arch),
+            "disable_hybrid_kv_cache_manager": keeps_every_token(arch),
             # The learner holds DeltaNet's state in float32 too.
             "mamba_ssm_cache_dtype": "float32",
         }

@@ -46,6 +46,15 @@ CASES = {
     # vLLM pads this vocabulary.
     "mistral": ("mistral", {"num_hidden_layers": 1, "vocab_size": 102}),
     "ministral3": ("ministral3-multimodal", {"num_hidden_layers": 1}),
+    # As in the real models, the two kinds of layer have pages of different sizes.
+    "gemma4-e4b": (
+        "gemma4-small",
+        {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2, "global_head_dim": 256},
+    ),
+    "gemma4-31b": (
+        "gemma4-experts",
+        {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "enable_moe_block": False, "num_experts": None},
+    ),
     "qwen2-yarn": ("qwen3-yarn", {"model_type": "qwen2", "num_hidden_layers": 1, "head_dim": 8}),
 }
 WITH_EXPERTS = ["qwen3-moe"]
