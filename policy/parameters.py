@@ -20,6 +20,7 @@ MESH_AXIS = {
     "heads": "tensor",
     "kv_heads": "tensor",
     "mlp": "tensor",
+    "experts": "tensor",
 }
 LAYER_NAME = "model.layers.{}."
 
@@ -98,6 +99,11 @@ def trained(arch: Architecture, lora: Lora | None) -> list[Parameter]:
 def elements(arch: Architecture, fsdp: int = 1, tensor: int = 1, lora: Lora | None = None) -> int:
     """Returns how many elements of the model, or with `lora` of its adapters, lie on each device of such a mesh."""
     return sum(p.elements(fsdp, tensor) * (p.layers or 1) for p in trained(arch, lora))
+
+
+def active_elements(arch: Architecture) -> int:
+    """Returns the number of the model's elements without the experts that a token does not pass through."""
+    return sum(round(p.elements() * p.row.used_share) * (p.layers or 1) for p in parameters(arch))
 
 
 def by_tensor_name(arch: Architecture) -> dict[str, Parameter]:
