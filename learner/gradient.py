@@ -13,10 +13,11 @@ from learner.loss import k3, policy_loss, ratios, sampler_weight
 from learner.objective import Objective
 from learner.packing import MicroBatch
 from learner.replay import Load, count_load
-from policy.attention import RowShape, packed_attention
+from policy.attention import RowShape, packed_attention, packed_lineage
 from policy.base.config import Dtype, Lora
 from policy.base.routing import Choices
 from policy.decoder import Decoder, Weights
+from policy.deltanet import packed_recurrence
 from policy.experts.feed_forward import unknown_choices
 from policy.families.architecture import Architecture
 from policy.parameters import trained
@@ -69,12 +70,13 @@ def target_logprobs(program: Program, weights: Weights, batch: MicroBatch) -> tu
     """Runs the decoder on a micro-batch, and returns the logprob of each target and the load on any experts."""
     decoder = Decoder(program.arch, program.mesh, program.dtype, weights)
     attend = packed_attention(batch.spans, program.shape, program.mesh)
+    recur = packed_recurrence(packed_lineage(batch.spans, program.shape.tokens), program.mesh)
     # A row is filled from its start.
     filled = (batch.spans.answer_start + batch.spans.answer_length).max(axis=1, keepdims=True)
     is_real = jnp.arange(program.shape.tokens) < filled
     routing = None if batch.routing is None else jnp.moveaxis(batch.routing, 2, 0)
     hidden, _, routed = decoder(
-        batch.tokens, batch.positions, attend, remat=program.remat, routing=routing, is_real=is_real
+        batch.tokens, batch.positions, attend, remat=program.remat, routing=routing, is_real=is_real, recur=recur
     )
     targets = batch.targets
     on_cpu = program.mesh.devices.flat[0].platform == "cpu"

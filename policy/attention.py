@@ -19,6 +19,7 @@ from jaxtyping import Array, Bool, Int
 
 from policy.base.config import Dtype
 from policy.decoder import Attend, Heads
+from policy.delta_rule import Lineage
 from policy.families.architecture import Architecture
 from policy.products import einsum
 from policy.sharding import row_axes
@@ -122,6 +123,17 @@ def packed_attention(spans: Spans, shape: RowShape, mesh: Mesh) -> Attend:
         return on_each_device((q, k, v), (source, episode, back, lengths)), cache
 
     return attend
+
+
+def packed_lineage(spans: Spans, tokens: int) -> Lineage:
+    """Returns what recurrent layers need to know of rows of this many tokens. A padding token is a prompt by itself."""
+
+    def of_row(spans: Spans) -> Lineage:
+        owner, in_prompt, in_answer = _locate(tokens, spans)
+        prompt_start = jnp.where(in_prompt | in_answer, spans.prompt_start[owner], jnp.arange(tokens))
+        return Lineage(prompt_start, jnp.where(in_answer, spans.answer_start[owner], prompt_start))
+
+    return jax.vmap(of_row)(spans)
 
 
 def masked_attention(

@@ -1,7 +1,7 @@
 """Implements the decoder of every family, for the learner and the embedded engine alike.
 
-The caller supplies attention, which is all that differs between the two: the learner attends within
-packed rows, the engine to its KV cache.
+The caller supplies attention and DeltaNet's recurrence, which are all that differs between the two: the learner looks
+back within packed rows, the engine to its caches.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,9 +17,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from policy.base.config import Dtype
+from policy.deltanet import Recur, deltanet
 from policy.experts.feed_forward import IsReal, experts
 from policy.families.architecture import Architecture
-from policy.families.kinds import Attention, Experts, LayerKind, Mlp
+from policy.families.kinds import Attention, DeltaNet, Experts, LayerKind, Mlp
 from policy.families.pattern import Block, Stack, blocks, stacks
 from policy.layer import Heads, Hidden, LayerWeights, Weights, family_norm, mlp
 from policy.parameters import LAYER_NAME, parameters
@@ -38,6 +39,7 @@ class Context:
     """Holds what is the same for all layers in one call of the decoder."""
 
     attend: Attend
+    recur: Recur | None
     positions: Int[Array, "rows tokens"]
     rotations: dict[Attention, Rotation]
     is_real: IsReal | None
@@ -86,6 +88,9 @@ class Layer(nnx.Module):
         match self.kind.mixer:
             case Attention() as kind:
                 return attention(kind, w, x, context, cache)
+            case DeltaNet() as kind:
+                assert context.recur, "A model with DeltaNet's layers needs `recur`."
+                return deltanet(kind, w, x, context.recur, cache)
         raise NotImplementedError(self.kind.mixer)
 
     def _feed_forward(self, w: LayerWeights, x: Hidden, context: Context, routing: Any) -> tuple[Hidden, Any]:
@@ -107,12 +112,17 @@ def attention(kind: Attention, w: LayerWeights, x: Hidden, context: Context, cac
         return y.reshape(*y.shape[:2], -1, kind.head_size)
 
     q, k, v = heads("q", "heads"), heads("k", "kv_heads"), heads("v", "kv_heads")
+    gate = None
+    if kind.output_gate:
+        q, gate = q[:, :, 0::2], q[:, :, 1::2]
     if kind.qk_norm:
         q, k = w.norm(q, "q_norm"), w.norm(k, "k_norm")
     by = context.rotations[kind]
     # `attend` divides the scores by sqrt(head size), so any other scale goes into the queries.
     factor = None if kind.scale is None else kind.scale * kind.head_size**0.5
     y, cache = context.attend(rotate(q, by, factor), rotate(k, by), v, cache, kind.window)
+    if gate is not None:
+        y *= jax.nn.sigmoid(gate)
     return w.project(y.reshape(*y.shape[:2], -1), "o", None), cache
 
 
@@ -152,6 +162,7 @@ class Decoder(nnx.Module):
         remat: bool = False,
         routing: Any = None,
         is_real: IsReal | None = None,
+        recur: Recur | None = None,
     ) -> Decoded:
         """Runs the tokens through all layers.
 
@@ -162,7 +173,7 @@ class Decoder(nnx.Module):
         arch = self.arch
         mixers = dict.fromkeys(kind.mixer for kind in arch.kinds)
         rotations = {one: rotation(one.rope, one.head_size, positions) for one in mixers if isinstance(one, Attention)}
-        context = Context(attend, positions, rotations, is_real)
+        context = Context(attend, recur, positions, rotations, is_real)
         x = self._embed(tokens)
         if self.stacked:
             x, outputs = self._scan_layers(x, context, routing, remat)

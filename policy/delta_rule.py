@@ -16,13 +16,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from policy.families.kinds import DELTA_CHUNK
 from policy.products import einsum
 
 type State = Float[Array, "rows heads key_size value_size"]
 type Outputs = Float[Array, "rows tokens heads value_size"]
 
-CHUNK = 64
-"""The most tokens in a chunk. The backward pass keeps two states for each chunk, and computes all else again."""
 NORM_EPS = 1e-6
 
 
@@ -68,7 +67,7 @@ def one_token(steps: Steps, state: State) -> tuple[Outputs, State]:
 def in_chunks(steps: Steps, lineage: Lineage, state: State) -> tuple[Outputs, State]:
     """Returns every token's output, and the state after the last. A prompt that begins in the row starts from zeros."""
     rows, tokens = lineage.start.shape
-    size = min(CHUNK, tokens)
+    size = min(DELTA_CHUNK, tokens)
     padding = -tokens % size
 
     def cut(x: jax.Array, mode: str) -> jax.Array:

@@ -19,6 +19,7 @@ MESH_AXIS = {
     "vocab": "tensor",
     "heads": "tensor",
     "kv_heads": "tensor",
+    "delta_heads": "tensor",
     "mlp": "tensor",
     "experts": "tensor",
 }

@@ -12,6 +12,8 @@ from policy.families.rope import Rope
 
 type Activation = Literal["silu", "gelu_tanh"]
 
+DELTA_CHUNK = 64
+"""DeltaNet takes this many tokens at once. Its backward pass keeps two states for each chunk, and computes the rest."""
 MOST_EXPERTS = 1 << 15
 """An expert's number travels with each token, in at most 16 bits."""
 
@@ -66,11 +68,14 @@ class Attention:
     qkv_bias: bool = False
     qk_norm: bool = False
     """Whether each head's query and key pass through an RMS norm before RoPE."""
+    output_gate: bool = False
+    """Whether a sigmoid gate scales each head's output. Its rows follow the head's query in the query's projection."""
 
     def rows(self, hidden: int) -> list[Row]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        gates = queries if self.output_gate else 0
         rows = [
-            Row("q", "self_attn.q_proj.weight", "heads hidden", (queries, hidden)),
+            Row("q", "self_attn.q_proj.weight", "heads hidden", (queries + gates, hidden)),
             Row("k", "self_attn.k_proj.weight", "kv_heads hidden", (keys, hidden)),
             Row("v", "self_attn.v_proj.weight", "kv_heads hidden", (keys, hidden)),
         ]
@@ -92,6 +97,50 @@ class Attention:
         pairs = seen * (seen + 1) // 2 + (length - seen) * seen
         # For each pair of a query and a token that it sees, there is one product with the key and one with the value.
         return 4 * pairs * self.heads * self.head_size
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Gated DeltaNet, a recurrent mixer. What it keeps of a sequence does not grow with the sequence's length."""
+
+    key_heads: int
+    """The number of queries and of keys for a token. Each serves an equal number of the heads."""
+    heads: int
+    key_size: int
+    value_size: int
+    convolution_width: int
+
+    @property
+    def channels(self) -> int:
+        """The size of a token's queries, keys and values together."""
+        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.heads, self.key_size, self.value_size
+
+    @property
+    def recent_shape(self) -> tuple[int, int]:
+        """The shape of the earlier tokens' inputs that the convolution needs."""
+        return self.convolution_width - 1, self.channels
+
+    def rows(self, hidden: int) -> list[Row]:
+        values, taps = self.heads * self.value_size, (self.channels, 1, self.convolution_width)
+        return [
+            Row("delta_qkv", "linear_attn.in_proj_qkv.weight", "delta_heads hidden", (self.channels, hidden)),
+            Row("delta_gate", "linear_attn.in_proj_z.weight", "delta_heads hidden", (values, hidden)),
+            Row("delta_strength", "linear_attn.in_proj_b.weight", "delta_heads hidden", (self.heads, hidden)),
+            Row("delta_time", "linear_attn.in_proj_a.weight", "delta_heads hidden", (self.heads, hidden)),
+            Row("delta_time_bias", "linear_attn.dt_bias", "delta_heads", (self.heads,)),
+            Row("delta_log_rate", "linear_attn.A_log", "delta_heads", (self.heads,)),
+            Row("delta_taps", "linear_attn.conv1d.weight", "delta_heads single taps", taps),
+            Row("delta_norm", "linear_attn.norm.weight", "head_scale", (self.value_size,)),
+            Row("delta_out", "linear_attn.out_proj.weight", "hidden delta_heads", (hidden, values)),
+        ]
+
+    def mixing_flops(self, length: int) -> int:
+        # Each token reads the state with its key, writes to it, and reads it with its query.
+        return 6 * length * self.heads * self.key_size * self.value_size
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from policy.families.config_file import ConfigFile
 from policy.families.llama import Llama
 from policy.families.qwen2 import Qwen2
 from policy.families.qwen3 import Qwen3
+from policy.families.qwen3_5 import Qwen35, Qwen35Moe
 from policy.families.qwen3_moe import Qwen3Moe
 
 FAMILIES: list[type[Architecture]] = [
@@ -17,6 +18,8 @@ FAMILIES: list[type[Architecture]] = [
     Qwen2,
     Qwen3,
     Qwen3Moe,
+    Qwen35,
+    Qwen35Moe,
 ]
 
 OTHER_TASK = re.compile(r"For(?!CausalLM)[A-Z]")

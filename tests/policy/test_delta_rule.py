@@ -47,7 +47,7 @@ def random_row(rng):
 
 
 def test_packed_rows_give_each_episode_the_outputs_and_gradients_that_it_has_alone(monkeypatch):
-    monkeypatch.setattr(delta_rule, "CHUNK", 8)
+    monkeypatch.setattr(delta_rule, "DELTA_CHUNK", 8)
     rng = np.random.default_rng(0)
     lineages, episodes = zip(*(random_row(rng) for _ in range(12)), strict=True)
     lineage = Lineage(*np.array(lineages).swapaxes(0, 1))
@@ -92,10 +92,10 @@ def test_chunks_and_single_tokens_go_on_from_a_state(repeated):
 
 
 def test_the_backward_pass_keeps_two_states_for_each_chunk_and_the_inputs():
-    tokens = 8 * delta_rule.CHUNK
+    tokens = 8 * delta_rule.DELTA_CHUNK
     steps = random_steps(np.random.default_rng(0), 1, tokens)
     lineage = Lineage(*jnp.zeros((2, 1, tokens), jnp.int32))
     state = jnp.zeros((1, HEADS, KEY_SIZE, VALUE_SIZE))
     _, backward = jax.eval_shape(partial(jax.vjp, lambda steps: in_chunks(steps, lineage, state)[0]), steps)
     kept = sum(x.size for x in jax.tree.leaves(backward) if x.dtype == np.float32)
-    assert kept <= sum(x.size for x in steps) + 2 * 8 * state.size + delta_rule.CHUNK**2
+    assert kept <= sum(x.size for x in steps) + 2 * 8 * state.size + delta_rule.DELTA_CHUNK**2

@@ -11,8 +11,11 @@ from policy.decoder import Decoder
 from policy.experts.feed_forward import Routed, unknown_choices
 from policy.sharding import constrain
 from rollout.engines.embedded.kv_cache import Cache, Places, Reading, decode_attention, prefill_attention
+from rollout.engines.embedded.memories import Memories, join_layers, recurrence, split_layers
 
 type Logits = Float[Array, "width vocab"]
+type Kept = tuple[Cache, Memories]
+"""What a program changes: the keys and values of the attention layers, and the memories of the recurrent ones."""
 
 VOCAB_BLOCK = 256
 """The number of tokens in each block of the vocabulary. See `draw`."""
@@ -45,36 +48,51 @@ class Drawn(NamedTuple):
 
 
 def prefill(
-    decoder: Decoder, cache: Cache, tokens: Int[Array, " chunk"], start: Int[Array, ""], count: Int[Array, ""]
-) -> tuple[Cache, Int[Array, "chunk layers chosen"] | None]:
-    """Returns the new cache, and the experts of each token if the model has any. `count` tokens precede the padding."""
+    decoder: Decoder,
+    kept: Kept,
+    tokens: Int[Array, " chunk"],
+    start: Int[Array, ""],
+    count: Int[Array, ""],
+    row: Int[Array, ""],
+) -> tuple[Kept, Int[Array, "chunk layers chosen"] | None]:
+    """Returns the new cache and memories, and the experts of each token if the model has any.
+
+    `count` tokens precede the padding. They go on from this `row` of the memories.
+    """
     positions = (start + jnp.arange(len(tokens)))[None]
     is_real = positions < start + count
-    _, cache, routed = decoder(tokens[None], positions, prefill_attention(positions), cache, is_real=is_real)
-    return cache, None if routed is None else _choices(decoder, routed)[0]
+    attend, recur = prefill_attention(positions), recurrence(decoder.mesh, row[None], is_real)
+    _, caches, routed = decoder(tokens[None], positions, attend, join_layers(*kept), is_real=is_real, recur=recur)
+    return split_layers(caches), None if routed is None else _choices(decoder, routed)[0]
 
 
 def decode(
     decoder: Decoder,
-    answers: Cache,
+    kept: Kept,
     prompts: Cache,
     tile: Tile,
     stop_tokens: tuple[int, ...],
     span: int,
     reading: Reading,
     returns_routing: bool,
-) -> tuple[Cache, Drawn]:
+) -> tuple[Kept, Drawn]:
     """Draws up to `burst` tokens for each answer, without returning to the host."""
-    type Carry = tuple[jax.Array, Cache, jax.Array, Bool[Array, " width"], Drawn]
+    type Carry = tuple[jax.Array, Kept, jax.Array, Bool[Array, " width"], Drawn]
     width, burst, _ = tile.uniforms.shape
+    # A tile that has every slot in order changes their memories where they lie.
+    memory_rows = slice(width) if reading.sharing else tile.places.slot
 
     def one_token(carry: Carry) -> Carry:
-        i, answers, token, live, drawn = carry
+        i, (answers, memories), token, live, drawn = carry
         at = tile.length + i
         attend = decode_attention(tile.places, at, span, reading)
         positions = tile.places.prompt_length + at
-        caches = zip(prompts, answers, strict=True)
-        hidden, answers, routed = decoder(token[:, None], positions[:, None], attend, caches, is_real=live[:, None])
+        is_real = live[:, None]
+        recur = recurrence(decoder.mesh, memory_rows, is_real)
+        caches = join_layers(zip(prompts, answers, strict=True), memories)
+        hidden, caches, routed = decoder(
+            token[:, None], positions[:, None], attend, caches, is_real=is_real, recur=recur
+        )
         logits = constrain(decoder.logits(hidden)[:, 0], decoder.mesh, None, None)
         token, logprob = draw(logits, tile, tile.uniforms[:, i])
         routing = None if drawn.routing is None else drawn.routing.at[:, i].set(_choices(decoder, routed)[:, 0])
@@ -82,7 +100,7 @@ def decode(
             drawn.tokens.at[:, i].set(token), drawn.logprobs.at[:, i].set(logprob), drawn.count + live, routing
         )
         live &= (drawn.count < tile.left) & ~jnp.isin(token, jnp.array(stop_tokens, jnp.int32))
-        return i + 1, answers, token, live, drawn
+        return i + 1, split_layers(caches), token, live, drawn
 
     def has_more(carry: Carry) -> jax.Array:
         i, _, _, live, _ = carry
@@ -92,9 +110,9 @@ def decode(
     nothing = Drawn(
         jnp.zeros((width, burst), jnp.int32), jnp.zeros((width, burst)), jnp.zeros(width, jnp.int32), routing
     )
-    start = (jnp.int32(0), answers, tile.token, tile.left > 0, nothing)
-    _, answers, _, _, drawn = jax.lax.while_loop(has_more, one_token, start)
-    return answers, drawn
+    start = (jnp.int32(0), kept, tile.token, tile.left > 0, nothing)
+    _, kept, _, _, drawn = jax.lax.while_loop(has_more, one_token, start)
+    return kept, drawn
 
 
 def draw(logits: Logits, tile: Tile, uniforms: Float[Array, "width 2"]) -> tuple[jax.Array, jax.Array]:

@@ -22,8 +22,9 @@ from policy.decoder import Decoder, Weights
 from policy.parameters import by_tensor_name
 from policy.sharding import make_mesh, sharding, tensor_shardings
 from policy.snapshot import Snapshot, checksums
-from rollout.engines.embedded.decoding import Drawn, Tile, decode, prefill
+from rollout.engines.embedded.decoding import Drawn, Kept, Tile, decode, prefill
 from rollout.engines.embedded.kv_cache import Cache, Reading, cache_sharding, empty_cache, keep, read_page, write_page
+from rollout.engines.embedded.memories import MemoryRows
 from rollout.engines.embedded.paused import Paused, PausedConversations
 from rollout.engines.embedded.slots import Answer, Slots
 from rollout.engines.embedded.tiling import PREFILL_CHUNK, choose_tiling
@@ -57,6 +58,7 @@ class JaxEngine:
         self._answers = empty_cache(arch, mesh, setup.dtype, tiling.slots, setup.max_new_tokens)
         self._scratch = empty_cache(arch, mesh, setup.dtype, 1, setup.longest_prompt + setup.max_new_tokens)
         """Every prefill writes into this one row, from which the result is copied to the other two caches."""
+        self._memories = MemoryRows(arch, mesh, setup.dtype, tiling)
         self._prefilled: Tokens | None = None
         """The prompt that the scratch row holds."""
         self._returns_routing = setup.returns_routing
@@ -74,15 +76,15 @@ class JaxEngine:
         arch, tiling = setup.model.architecture, self._tiling
 
         def run_prefill(
-            cache: Cache, weights: Weights, tokens: jax.Array, start: jax.Array, count: jax.Array
-        ) -> tuple[Cache, jax.Array | None]:
-            return prefill(Decoder(arch, mesh, setup.dtype, weights), cache, tokens, start, count)
+            kept: Kept, weights: Weights, tokens: jax.Array, start: jax.Array, count: jax.Array, row: jax.Array
+        ) -> tuple[Kept, jax.Array | None]:
+            return prefill(Decoder(arch, mesh, setup.dtype, weights), kept, tokens, start, count, row)
 
-        def run_decode(span: int, answers: Cache, prompts: Cache, weights: Weights, tile: Tile) -> tuple[Cache, Drawn]:
+        def run_decode(span: int, kept: Kept, prompts: Cache, weights: Weights, tile: Tile) -> tuple[Kept, Drawn]:
             decoder = Decoder(arch, mesh, setup.dtype, weights)
             sharing = (tiling.prompts, tiling.members) if tiling.in_place(len(tile.token)) else None
             reading = Reading(sharing, tiling.rows_at_once(span))
-            return decode(decoder, answers, prompts, tile, setup.stop_tokens, span, reading, setup.returns_routing)
+            return decode(decoder, kept, prompts, tile, setup.stop_tokens, span, reading, setup.returns_routing)
 
         weights = {
             name: jax.ShapeDtypeStruct(parameter.shape, setup.dtype, sharding=self._shardings[name])
@@ -96,14 +98,16 @@ class JaxEngine:
                 lowered = jax.jit(function, donate_argnums=0, out_shardings=outputs).lower(*arguments)
                 return compilers.submit(lowered.compile)
 
-            state = (self._answers, self._prompts, weights)
-            outputs = (cached, sharding(mesh))
+            memories = self._memories.arrays
+            state = ((self._answers, memories), self._prompts, weights)
+            outputs = ((cached, self._memories.shardings), sharding(mesh))
             decodes = {
                 (width, span): compiled(partial(run_decode, span), outputs, *state, self._slots.describe({}, width))
                 for width, span in product(tiling.widths, tiling.spans)
             }
+            scratch = (self._scratch, memories)
             prefills = {
-                size: compiled(run_prefill, outputs, self._scratch, weights, np.zeros(size, np.int32), zero, zero)
+                size: compiled(run_prefill, outputs, scratch, weights, np.zeros(size, np.int32), zero, zero, zero)
                 for size in {self._chunk, self._short_chunk}
             }
             keep_prompt = compiled(keep, cached, self._prompts, self._scratch, zero, zero)
@@ -115,7 +119,7 @@ class JaxEngine:
         self._keep_prompt = keep_prompt.result()
         self._keep_answer = keep_answer.result()
 
-    def _compile_paging(self, cached: list[NamedSharding]) -> None:
+    def _compile_paging(self, cached: list[NamedSharding | None]) -> None:
         """Compiles the programs that move a paused conversation's keys and values to the host and back."""
         zero = np.int32(0)
         read = jax.jit(partial(read_page, self._paused.page_size), out_shardings=cached)
@@ -141,7 +145,10 @@ class JaxEngine:
 
         answers, width, span = self._slots.next_tile()
         tile = self._slots.describe(answers, width)
-        self._answers, drawn = self._decode[width, span](self._answers, self._prompts, self._weights, tile)
+        kept, drawn = self._decode[width, span](
+            (self._answers, self._memories.arrays), self._prompts, self._weights, tile
+        )
+        self._answers, self._memories.arrays = kept
         drawn = jax.device_get(drawn)
         tokens, logprobs, counts = drawn.tokens.tolist(), drawn.logprobs.tolist(), drawn.count.tolist()
         finished = []
@@ -153,7 +160,9 @@ class JaxEngine:
                 answer.routing.append(drawn.routing[row, : answer.length - length].copy())
             if stopped or answer.length == answer.request.sampling.max_new_tokens:
                 finished.append(self._with_earlier_tokens(answer.output("stop" if stopped else "length")))
-                if stopped and answer.request.conversation:
+                # A stop string is found only after its burst, when a memory has taken in the tokens that follow it.
+                memory_is_ahead = bool(self._memories.arrays) and answer.length - length < counts[row]
+                if stopped and answer.request.conversation and not memory_is_ahead:
                     self._pause(answer)
                 self._slots.release(answer)
         return finished
@@ -212,12 +221,14 @@ class JaxEngine:
         return replace(output, tokens=earlier.tokens + output.tokens, logprobs=earlier.logprobs + output.logprobs)
 
     def _pause(self, answer: Answer) -> None:
-        """Copies the keys and values of a finished turn to the host, so that its slot is free until the next turn."""
+        """Copies what is cached of a conversation to the host, so that its slot is free until the next turn."""
         self._paused.keep(
             answer,
             read_prompt=lambda start: self._read_prompt(self._prompts, np.int32(answer.prompt), np.int32(start)),
             read_answer=lambda start: self._read_answer(self._answers, np.int32(answer.slot), np.int32(start)),
             prompt_routing=self._prompt_routing[answer.prompt],
+            read_prompt_memories=partial(self._memories.read, self._memories.of_prompt(answer.prompt)),
+            memories=self._memories.read(answer.slot),
         )
 
     def _fill_caches(self, answer: Answer, new_prompt: bool) -> None:
@@ -225,16 +236,24 @@ class JaxEngine:
         # The last token is left to the first decode step, so that only one program draws tokens.
         prompt, sampled = answer.request.prompt, answer.request.sampled
         paused = self._paused.find(answer.request) or Paused()
+        memories = self._memories
         if (new_prompt or sampled) and prompt != self._prefilled:
             if kept := self._paused.find_prompt(prompt):
                 self._restore_from(0, kept.pages)
+                memories.write(kept.memories, memories.scratch)
                 self._prefilled_routing = kept.routing
             else:
-                self._prefilled_routing = self._prefill_from(0, prompt[:-1], self._chunk)
+                memories.copy(memories.blank, memories.scratch)
+                self._prefilled_routing = self._prefill_from(0, prompt[:-1], self._chunk, memories.scratch)
             self._prefilled = prompt
         if new_prompt:
             self._prompts = self._keep_prompt(self._prompts, self._scratch, np.int32(answer.prompt), np.int32(0))
+            memories.copy(memories.scratch, memories.of_prompt(answer.prompt))
             self._prompt_routing[answer.prompt] = self._prefilled_routing
+        if paused.memories:
+            memories.write(paused.memories, answer.slot)
+        else:
+            memories.copy(memories.of_prompt(answer.prompt), answer.slot)
         # A conversation's earlier turns have reported the experts of all that was kept from them.
         if not paused.tokens:
             answer.routing += self._prompt_routing[answer.prompt]
@@ -243,23 +262,26 @@ class JaxEngine:
             self._restore_from(start, paused.pages)
             rest = (prompt[-1:] + sampled[:-1])[len(paused.tokens) :]
             chunk = self._short_chunk if len(rest) <= 2 * self._short_chunk else self._chunk
-            answer.routing += self._prefill_from(start + len(paused.tokens), rest, chunk)
+            answer.routing += self._prefill_from(start + len(paused.tokens), rest, chunk, answer.slot)
             self._answers = self._keep_answer(self._answers, self._scratch, np.int32(answer.slot), np.int32(start))
+        if memories.arrays and self._stop_strings and answer.request.conversation:
+            # If a stop string leaves the memory ahead of the turn's end, the next turn goes on from here instead.
+            self._pause(answer)
 
     def _restore_from(self, start: int, pages: Sequence[Cache]) -> None:
         for number, page in enumerate(pages):
             self._scratch = self._write_page(self._scratch, page, np.int32(start + number * self._paused.page_size))
 
-    def _prefill_from(self, start: int, tokens: Tokens, chunk: int) -> list[Choices]:
-        """Computes the tokens into the scratch row, and returns their experts if those were asked for."""
+    def _prefill_from(self, start: int, tokens: Tokens, chunk: int, memory_row: int) -> list[Choices]:
+        """Computes the tokens into the scratch row and a row of memories. Returns their experts, if asked for."""
         self.prefilled_tokens += len(tokens)
         padded = np.pad(np.array(tokens, np.int32), (0, -len(tokens) % chunk))
         routing = []
         for at in range(0, len(tokens), chunk):
             part, count = padded[at : at + chunk], min(chunk, len(tokens) - at)
-            self._scratch, choices = self._prefill[chunk](
-                self._scratch, self._weights, part, np.int32(start + at), np.int32(count)
-            )
+            where = np.int32(start + at), np.int32(count), np.int32(memory_row)
+            kept, choices = self._prefill[chunk]((self._scratch, self._memories.arrays), self._weights, part, *where)
+            self._scratch, self._memories.arrays = kept
             routing.append(choices)
         if not (self._returns_routing and routing):
             return []

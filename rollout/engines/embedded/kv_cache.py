@@ -22,7 +22,8 @@ from policy.sharding import sharding
 
 type Buffer = Float[Array, "rows kv_heads length head_size"]
 type LayerCache = tuple[Buffer, Buffer]
-type Cache = list[LayerCache]
+type Cache = list[LayerCache | None]
+"""A layer that has no attention has None."""
 
 # The axes are rows (r), KV heads (k), the query heads of each KV head (g), keys (s) and head size (h).
 SCORES = "rkgh,rksh->rkgs"
@@ -50,7 +51,7 @@ class Reading(NamedTuple):
     """If set, the tile gathers this many rows at a time, and skips the idle rows at its end."""
 
 
-def cache_sharding(arch: Architecture, mesh: Mesh) -> list[NamedSharding]:
+def cache_sharding(arch: Architecture, mesh: Mesh) -> list[NamedSharding | None]:
     """Returns the sharding of each layer's cache."""
     return [_layer_sharding(kind.mixer, mesh) for kind in arch.kinds]
 
@@ -59,13 +60,15 @@ def empty_cache(arch: Architecture, mesh: Mesh, dtype: Dtype, rows: int, length:
     return [_empty_layer_cache(kind.mixer, mesh, dtype, rows, length) for kind in arch.kinds]
 
 
-def _layer_sharding(mixer: Mixer, mesh: Mesh) -> NamedSharding:
-    assert isinstance(mixer, Attention)
+def _layer_sharding(mixer: Mixer, mesh: Mesh) -> NamedSharding | None:
+    if not isinstance(mixer, Attention):
+        return None
     return sharding(mesh, (None, "kv_heads"), (1, mixer.kv_heads))
 
 
-def _empty_layer_cache(mixer: Mixer, mesh: Mesh, dtype: Dtype, rows: int, length: int) -> LayerCache:
-    assert isinstance(mixer, Attention)
+def _empty_layer_cache(mixer: Mixer, mesh: Mesh, dtype: Dtype, rows: int, length: int) -> LayerCache | None:
+    if not isinstance(mixer, Attention):
+        return None
     shape, where = (rows, mixer.kv_heads, length, mixer.head_size), _layer_sharding(mixer, mesh)
     return jnp.zeros(shape, dtype, device=where), jnp.zeros(shape, dtype, device=where)
 

@@ -1,8 +1,10 @@
 """What the embedded engine can do and how much memory it needs. The planner reads this, so it must not import JAX."""
 
+import math
+
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
-from policy.families.kinds import Attention
+from policy.families.kinds import Attention, DeltaNet
 from policy.parameters import elements, parameters
 from rollout.config import RolloutConfig
 from rollout.engines.embedded.tiling import PREFILL_CHUNK, choose_tiling
@@ -10,6 +12,8 @@ from rollout.engines.limits import CacheBudget, EngineMemory, KvCache, SamplerSh
 
 BYTES_PER_SCORE = 2 * 4
 """Attention holds each score and its softmax, both in float32."""
+BYTES_PER_STATE_ELEMENT = 4
+"""DeltaNet's state is float32, whatever `model.dtype` is."""
 
 
 class EmbeddedLimits:
@@ -59,8 +63,21 @@ def _cache_bytes(shape: SamplerShape) -> int:
     tokens = prompt_tokens + answer_tokens + shape.longest_episode
     mixers = [kind.mixer for kind in arch.kinds]
     per_token = sum(_key_elements(mixer, shape.devices) for mixer in mixers if isinstance(mixer, Attention))
+    per_row = sum(_memory_bytes(mixer, shape) for mixer in mixers if isinstance(mixer, DeltaNet))
     # The values are as large as the keys.
-    return 2 * tokens * per_token * shape.element_bytes
+    return 2 * tokens * per_token * shape.element_bytes + tiling.memory_rows * per_row
+
+
+def _memory_bytes(deltanet: DeltaNet, shape: SamplerShape) -> int:
+    """Returns how many bytes of one sequence's memory in one layer a device holds."""
+    recent = math.prod(deltanet.recent_shape) * shape.element_bytes
+    state = math.prod(deltanet.state_shape) * BYTES_PER_STATE_ELEMENT
+    # What the devices do not divide, every device keeps whole.
+    if deltanet.channels % shape.devices == 0:
+        recent //= shape.devices
+    if deltanet.heads % shape.devices == 0:
+        state //= shape.devices
+    return recent + state
 
 
 def _key_elements(attention: Attention, devices: int) -> int:

@@ -47,6 +47,11 @@ class Tiling:
     repeatable: bool
     """Whether an answer's logprobs must be the same, to the last bit, whichever answers are decoded beside it."""
 
+    @property
+    def memory_rows(self) -> int:
+        """The number of sequences whose memories a recurrent layer holds. `MemoryRows` says which they are."""
+        return self.slots + self.prompts + 2
+
     def in_place(self, width: int) -> bool:
         """Returns whether a tile reads the cache where it lies. Only a tile of every slot can. Others gather rows."""
         return width == self.slots and not self.repeatable
