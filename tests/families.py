@@ -39,6 +39,21 @@ MINISTRAL_3 = SHAPE | {
     | {"original_max_position_embeddings": 8, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
     "max_position_embeddings": 128,
 }
+QWEN_3_5 = SHAPE | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+QWEN_3_5_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 
 # Each entry holds the arguments of transformers' `AutoConfig.for_model`.
 MODELS = {
@@ -58,6 +73,20 @@ MODELS = {
         "tie_word_embeddings": False,
         "image_token_index": VOCAB,
     },
+    "qwen3.5-multimodal": {
+        "model_type": "qwen3_5",
+        "text_config": QWEN_3_5 | {"num_hidden_layers": 6, "layer_types": None, "full_attention_interval": 3},
+        "vision_config": QWEN_3_5_VISION | {"patch_size": 2, "num_position_embeddings": 4},
+        "tie_word_embeddings": True,
+    },
+    "qwen3.5-moe": QWEN_3_5
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 24,
+    },
     "qwen3-yarn": SHAPE | {"model_type": "qwen3", "rope_parameters": YARN},
 }
 
@@ -71,7 +100,10 @@ def write_family(folder, name, **changes):
     torch.manual_seed(0)
     model = _auto_class(config).from_config(config)
     deviation = 0.8 * config.get_text_config().hidden_size ** -0.5
-    for tensor in model.state_dict().values():
+    for key, tensor in model.state_dict().items():
+        if key.endswith("A_log"):
+            # With its initial rates DeltaNet would forget a token at once, which would hide a wrong state.
+            tensor.copy_(torch.linspace(-4, 0, len(tensor)))
         if tensor.is_floating_point():
             # Norms, biases and scales get noise too, since their initial ones and zeros would hide a mistake.
             start = tensor if tensor.ndim < 2 else 0

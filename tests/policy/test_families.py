@@ -16,10 +16,11 @@ from safetensors.numpy import load_file
 from learner.examples import Example
 from learner.gradient import accumulate
 from learner.packing import pack
-from policy.attention import choose_kernel, packed_attention, row_shape
+from policy.attention import choose_kernel, packed_attention, packed_lineage, row_shape
 from policy.base.config import Lora
 from policy.base.episodes import Group, Prompt
 from policy.decoder import Decoder
+from policy.deltanet import packed_recurrence
 from policy.files.source import find_model
 from policy.parameters import adapters
 from rollout.engines.interface import Request
@@ -78,14 +79,18 @@ class Family:
         def logits(weights):
             decoder = Decoder(learner.arch, learner.mesh, "float32", weights)
             attend = packed_attention(batch.spans, shape, learner.mesh)
-            return decoder.logits(decoder(batch.tokens, batch.positions, attend).hidden)[0]
+            recur = packed_recurrence(packed_lineage(batch.spans, shape.tokens), learner.mesh)
+            return decoder.logits(decoder(batch.tokens, batch.positions, attend, recur=recur).hidden)[0]
 
         return logits
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def family(request, tmp_path_factory):
-    yield Family(request.param, tmp_path_factory.mktemp(request.param))
+    with pytest.MonkeyPatch.context() as patch:
+        # Prompts and answers then cross the borders of DeltaNet's chunks.
+        patch.setattr("policy.delta_rule.DELTA_CHUNK", 8)
+        yield Family(request.param, tmp_path_factory.mktemp(request.param))
     jax.clear_caches()
 
 
