@@ -6,6 +6,7 @@ all that looks at earlier tokens, so the caller supplies them, as it supplies at
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -60,9 +61,8 @@ def deltanet(kind: DeltaNet, w: LayerWeights, x: Hidden, recur: Recur, cache: An
     y, cache = recur(kind, projected, cache)
     # libtpu 0.0.48 aborts on v6e where it fuses a product with a norm over each head.
     gate = jax.lax.optimization_barrier(project("delta_gate")).reshape(y.shape)
-    # Unlike the family's other norms, this one multiplies by its plain weight.
-    y = unit_rms(y, w.arch.norm_eps) * w["delta_norm"] * jax.nn.silu(gate.astype(jnp.float32))
-    return w.project(y.astype(x.dtype).reshape(*y.shape[:2], -1), "delta_out", None), cache
+    y = _gated_norm(y, gate, w["delta_norm"], w.arch.norm_eps)
+    return w.project(y.reshape(*y.shape[:2], -1), "delta_out", None), cache
 
 
 def packed_recurrence(lineage: Lineage, mesh: Mesh) -> Recur:
@@ -108,6 +108,13 @@ def continue_from(
         before_the_row = jnp.full(is_real.shape, -1)
         outputs, state = in_chunks(steps, Lineage(before_the_row, before_the_row), memory.state)
     return outputs, Memory(recent, state)
+
+
+# Without the checkpoint, the backward pass would keep seven float32 arrays of the output's size.
+@partial(jax.checkpoint, static_argnums=3)
+def _gated_norm(y: Outputs, gate: Outputs, weight: jax.Array, eps: float) -> Outputs:
+    """Unlike the family's other norms, this one multiplies by its plain weight."""
+    return (unit_rms(y, eps) * weight * jax.nn.silu(gate.astype(jnp.float32))).astype(y.dtype)
 
 
 def _convolve(inputs: Sequence[Channels], taps: Taps) -> Channels:

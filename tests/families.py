@@ -75,7 +75,7 @@ MODELS = {
     },
     "qwen3.5-multimodal": {
         "model_type": "qwen3_5",
-        "text_config": QWEN_3_5 | {"num_hidden_layers": 6, "layer_types": None, "full_attention_interval": 3},
+        "text_config": QWEN_3_5 | {"num_hidden_layers": 4, "layer_types": None, "full_attention_interval": 2},
         "vision_config": QWEN_3_5_VISION | {"patch_size": 2, "num_position_embeddings": 4},
         "tie_word_embeddings": True,
     },

@@ -4,11 +4,13 @@ The weights, optimizer, reference and KV cache follow exactly from the parameter
 buffers that a compiled program holds at its peak. docs/plan.md compares the sums with the TPU compiler's own figures.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from cluster.chips import Platform
 from policy.base.config import Dtype, Lora
 from policy.families.architecture import Architecture
+from policy.families.kinds import DELTA_CHUNK, DeltaNet
 from policy.parameters import elements, parameters
 from rollout.engines.limits import EngineLimits, SamplerShape
 
@@ -35,6 +37,11 @@ LEARNER_LOGIT_BUFFERS = 2
 SAMPLER_LOGIT_BUFFERS = 4
 PAIR_BUFFERS = 2
 """Each of a token's experts has its own copy of the input, and its own output. No compiler has confirmed this one."""
+# These are what DeltaNet keeps for its backward pass: the convolution's input and output; the recurrence's output, its
+# gate and their product; and the states between chunks.
+DELTA_CHANNEL_BUFFERS = 2
+DELTA_VALUE_BUFFERS = 3
+DELTA_STATES_PER_CHUNK = 2
 
 
 @dataclass(frozen=True)
@@ -195,13 +202,16 @@ def _snapshot_bytes(whole_model: int, in_transit: int, dtype: Dtype, lora: Lora 
 
 def _layer_work(arch: Architecture, element_bytes: int, tensor: int, spread: int, expert: int = 1) -> int:
     """Returns the bytes that one layer computes for each token. `spread` is as in `ATTENTION_SPREAD`."""
-    attention = HEAD_BUFFERS * spread * (arch.heads + arch.kv_heads) * arch.head_size
+    mixer = HEAD_BUFFERS * spread * (arch.heads + arch.kv_heads) * arch.head_size
+    if deltanet := _deltanet(arch):
+        values = deltanet.heads * deltanet.value_size
+        mixer = max(mixer, DELTA_CHANNEL_BUFFERS * deltanet.channels + DELTA_VALUE_BUFFERS * values)
     mlp, routed = arch.mlp, 0
     if experts := arch.experts:
         mlp = experts.shared_width
         # A device has room for every choice of every token along its expert axis, since all could be for its experts.
         routed = expert * experts.chosen * (PAIR_BUFFERS * arch.hidden + MLP_BUFFERS * experts.width)
-    return element_bytes * (HIDDEN_BUFFERS * arch.hidden + (MLP_BUFFERS * mlp + attention) // tensor + routed)
+    return element_bytes * (HIDDEN_BUFFERS * arch.hidden + (MLP_BUFFERS * mlp + mixer) // tensor + routed)
 
 
 def _learner_layer_work(
@@ -212,7 +222,13 @@ def _learner_layer_work(
     has_dense_attention = platform == "cpu" or (platform == "gpu" and dtype == "float32")
     if has_dense_attention:
         work += DENSE_SCORE_BUFFERS * FLOAT32_BYTES * tokens * arch.heads // tensor
+    if deltanet := _deltanet(arch):
+        work += DELTA_STATES_PER_CHUNK * FLOAT32_BYTES * math.prod(deltanet.state_shape) // DELTA_CHUNK // tensor
     return work
+
+
+def _deltanet(arch: Architecture) -> DeltaNet | None:
+    return next((kind.mixer for kind in arch.kinds if isinstance(kind.mixer, DeltaNet)), None)
 
 
 def _head_norm_work(arch: Architecture, tensor: int) -> int:

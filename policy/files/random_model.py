@@ -55,7 +55,8 @@ def random_weights(arch: Architecture, mesh: "jax.sharding.Mesh", dtype: Dtype) 
             value = 0.1 * noise
         if parameter.row.key == sharpened_key:
             value *= SHARPNESS
-        if parameter.key.endswith("norm") and arch.norm_adds_one:
+        # DeltaNet's norm never adds 1.
+        if parameter.key.endswith("norm") and arch.norm_adds_one and parameter.row.key != "delta_norm":
             value -= 1
         return value.astype(dtype)
 
