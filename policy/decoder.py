@@ -1,7 +1,7 @@
 """Implements the decoder of every family, for the learner and the embedded engine alike.
 
-The caller supplies attention, which is all that differs between the two: the learner attends within
-packed rows, the engine to its KV cache.
+The caller supplies attention and DeltaNet's recurrence, which are all that differs between the two: the learner looks
+back within packed rows, the engine to its caches.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,9 +17,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from policy.base.config import Dtype
+from policy.deltanet import Recur, deltanet
 from policy.experts.feed_forward import IsReal, experts, experts_beside_mlp
 from policy.families.architecture import Architecture
-from policy.families.kinds import Attention, Experts, ExpertsBesideMlp, LayerKind, Mlp
+from policy.families.kinds import Attention, DeltaNet, Experts, ExpertsBesideMlp, LayerKind, Mlp
 from policy.families.pattern import Block, Stack, blocks, stacks
 from policy.layer import Heads, Hidden, LayerWeights, Weights, family_norm, mlp, unit_rms
 from policy.layer_inputs import embed_for_layers, read_layer_input
@@ -42,6 +43,7 @@ class Context:
     """Holds what is the same for all layers in one call of the decoder."""
 
     attend: Attend
+    recur: Recur | None
     positions: Int[Array, "rows tokens"]
     rotations: dict[Attention, Rotation]
     is_real: IsReal | None
@@ -99,6 +101,10 @@ class Layer(nnx.Module):
         match self.kind.mixer:
             case Attention() as kind:
                 return attention(kind, w, x, context, cache)
+            case DeltaNet() as kind:
+                assert context.recur, "A model with DeltaNet's layers needs `recur`."
+                y, cache = deltanet(kind, w, x, context.recur, cache)
+                return y, LayerOutputs(cache)
         raise NotImplementedError(self.kind.mixer)
 
     def _feed_forward(self, w: LayerWeights, x: Hidden, context: Context, routing: Any) -> tuple[Hidden, Any]:
@@ -120,7 +126,9 @@ def attention(kind: Attention, w: LayerWeights, x: Hidden, context: Context, cac
         y = jax.lax.optimization_barrier(y) if kind.qk_norm else y
         return y.reshape(*y.shape[:2], -1, kind.head_size)
 
-    q = heads("q", "heads")
+    q, gate = heads("q", "heads"), None
+    if kind.output_gate:
+        q, gate = q[:, :, 0::2], q[:, :, 1::2]
     by, factor = context.rotations[kind], _query_factor(kind, context.positions)
     if kind.kv_sharing == "borrows":
         q = rotate(w.norm(q, "q_norm") if kind.qk_norm else q, by, factor)
@@ -134,6 +142,8 @@ def attention(kind: Attention, w: LayerWeights, x: Hidden, context: Context, cac
             v = unit_rms(v, w.arch.norm_eps).astype(v.dtype)
         q, k = rotate(q, by, factor), rotate(k, by)
     y, cache = context.attend(q, k, v, cache, kind.window)
+    if gate is not None:
+        y *= jax.nn.sigmoid(gate)
     lent = {kind.window or 0: (k, v)} if kind.kv_sharing == "lends" else None
     return w.project(y.reshape(*y.shape[:2], -1), "o", None), LayerOutputs(cache, lent=lent)
 
@@ -182,6 +192,7 @@ class Decoder(nnx.Module):
         remat: bool = False,
         routing: Any = None,
         is_real: IsReal | None = None,
+        recur: Recur | None = None,
     ) -> Decoded:
         """Runs the tokens through all layers.
 
@@ -191,7 +202,7 @@ class Decoder(nnx.Module):
         """
         arch = self.arch
         rotations = {one: rotation(one.rope, one.head_size, positions) for one in arch.attentions}
-        context = Context(attend, positions, rotations, is_real)
+        context = Context(attend, recur, positions, rotations, is_real)
         x = self._embed(tokens)
         given = LayerInputs(caches, routing, self._embed_for_layers(tokens, x))
         if self.stacked:
