@@ -172,7 +172,7 @@ def _choose_concurrent_episodes(estimator: _Estimator) -> int:
     # The step's episodes are not divided by the number of samplers. On a CPU the size of a batch changes the last bits
     # of a logprob, and those must not depend on how many samplers there are.
     episodes = min(workload.episodes, MOST_EPISODES_ON_CPU if estimator.on_cpu else MOST_EPISODES)
-    if estimator.engine.caches_every_episode:
+    if estimator.engine.caches_every_episode(workload.arch):
         while episodes > 1 and not estimator.fits(estimator.sampler_device(estimator.sampler(episodes))):
             episodes //= 2
     return episodes

@@ -73,9 +73,11 @@ class KvCache:
 class EngineLimits(Protocol):
     """The `check_` methods raise a `PacelineError` that names the way out."""
 
-    caches_every_episode: bool
-    """Whether the KV cache must hold all `rollout.concurrent_episodes` at their greatest length. If so, the planner
-    lowers that number until the cache fits. If not, the engine makes episodes wait while its cache is full."""
+    def caches_every_episode(self, arch: Architecture) -> bool:
+        """Returns whether the KV cache must hold all `rollout.concurrent_episodes` at their greatest length.
+
+        If so, the planner lowers that number until the cache fits. If not, episodes wait while the cache is full.
+        """
 
     def check_installed(self) -> None:
         """Raises if this machine lacks a package that the engine needs."""

@@ -17,7 +17,8 @@ BYTES_PER_STATE_ELEMENT = 4
 
 
 class EmbeddedLimits:
-    caches_every_episode = True
+    def caches_every_episode(self, arch: Architecture) -> bool:
+        return True
 
     def check_installed(self) -> None:
         """The engine needs only JAX, which the learner needs too."""

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 
 from policy.families.architecture import Architecture
-from policy.families.kinds import Attention
+from policy.families.kinds import Attention, DeltaNet
 from rollout.engines.limits import SamplerShape
 
 HEAD_SIZE_STEP = 128
@@ -29,6 +29,8 @@ LONGEST_ROUNDED = 4096
 SIMILAR_COUNTS = 1.5
 """If no kind of layer is this many times as common as another, vLLM makes one group of each kind."""
 
+SMALLEST_BATCH = 8
+"""tpu-inference makes room for at least this many running requests."""
 STATES_PER_EPISODE = 2
 """The recurrent states that vLLM holds for each running episode, which is the least that it allows.
 
@@ -50,14 +52,29 @@ def episode_bytes(shape: SamplerShape) -> int:
     return total
 
 
+def state_bytes(shape: SamplerShape) -> int:
+    """Returns the size of DeltaNet's states, which vLLM sets aside for all the episodes that it may run at once."""
+    one_state = sum(
+        math.prod(deltanet.recent_shape) * shape.element_bytes + math.prod(deltanet.state_shape) * WORD_BYTES
+        for deltanet in recurrent_layers(shape.arch)
+    )
+    # As with its pages, vLLM keeps one more empty.
+    return (STATES_PER_EPISODE * max(shape.episodes, SMALLEST_BATCH) + 1) * one_state // shape.devices
+
+
 def least_bytes(shape: SamplerShape) -> int:
     """Returns a size of KV cache with which vLLM starts on every chip."""
     tokens = least_cached_tokens(shape.longest_episode, shape.episodes)
+    page = _page_size(shape.longest_episode, shape.episodes)
     layers = _cached_layers(shape.arch)
     if any(attention.window for attention in layers):
         # A window need not begin where a page does.
-        tokens += _page_size(shape.longest_episode, shape.episodes)
-    return tokens * sum(count * _token_bytes(attention, shape) for attention, count in layers.items())
+        tokens += page
+    # vLLM's check counts an episode's recurrent states as pages, although tpu-inference holds them apart.
+    recurrent_groups = math.ceil(len(recurrent_layers(shape.arch)) / sum(layers.values()))
+    tokens += recurrent_groups * STATES_PER_EPISODE * page
+    token_bytes = sum(count * _token_bytes(attention, shape) for attention, count in layers.items())
+    return tokens * token_bytes + state_bytes(shape)
 
 
 def least_cached_tokens(longest_episode: int, episodes: int) -> int:
@@ -75,6 +92,10 @@ def least_cached_tokens(longest_episode: int, episodes: int) -> int:
 
 def attention_layers(arch: Architecture) -> list[Attention]:
     return [kind.mixer for kind in arch.kinds if isinstance(kind.mixer, Attention)]
+
+
+def recurrent_layers(arch: Architecture) -> list[DeltaNet]:
+    return [kind.mixer for kind in arch.kinds if isinstance(kind.mixer, DeltaNet)]
 
 
 def keeps_every_token(arch: Architecture) -> bool:

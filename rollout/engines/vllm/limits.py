@@ -5,7 +5,7 @@ import math
 
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
-from policy.families.kinds import Attention, Experts, ExpertsBesideMlp, LayerKind, Mlp
+from policy.families.kinds import Attention, DeltaNet, Experts, ExpertsBesideMlp, LayerKind, Mlp
 from policy.families.rope import Llama3Scaling, YarnScaling
 from policy.parameters import Parameter, parameters
 from rollout.config import RolloutConfig
@@ -18,6 +18,8 @@ from rollout.engines.vllm.cache_size import (
     least_bytes,
     least_cached_tokens,
     padded_head_size,
+    recurrent_layers,
+    state_bytes,
 )
 
 MOST_BATCHED_TOKENS = 2048
@@ -46,7 +48,9 @@ def runs_on_torchax(arch: Architecture) -> bool:
 
 
 class VllmLimits:
-    caches_every_episode = False
+    def caches_every_episode(self, arch: Architecture) -> bool:
+        """An episode can wait for pages, but DeltaNet's states are set aside for all episodes at the start."""
+        return bool(recurrent_layers(arch))
 
     def check_installed(self) -> None:
         if not importlib.util.find_spec("tpu_inference"):
@@ -90,7 +94,7 @@ class VllmLimits:
             largest_tensor = max(largest_tensor, joined * tensor)
         return EngineMemory(
             weights=weights,
-            kv_cache=shape.episodes * episode_bytes(shape),
+            kv_cache=shape.episodes * episode_bytes(shape) + state_bytes(shape),
             attention_scores=0,
             # New tensors replace the old ones one by one. Each arrives, and is then copied into vLLM's layout.
             sync=2 * largest_tensor,
@@ -120,8 +124,14 @@ class VllmLimits:
                 f"With rollout.vllm_memory_fraction={fraction}, the weights leave vLLM no KV cache that it can start "
                 f"with. For episodes of {shape.longest_episode} tokens, it may need room for {least_tokens} tokens."
             )
+            if states := state_bytes(shape):
+                problem += (
+                    f" It also sets aside {states / 2**30:.1f} GiB of recurrent states for "
+                    f"rollout.concurrent_episodes={shape.episodes}."
+                )
             return KvCache(size, episodes=0, memory_fraction=fraction, problem=problem)
-        return KvCache(size, episodes=size // episode_bytes(shape), memory_fraction=fraction)
+        episodes = (size - state_bytes(shape)) // episode_bytes(shape)
+        return KvCache(size, episodes, memory_fraction=fraction)
 
 
 def _check_flax_model(arch: Architecture, name: str) -> None:
@@ -136,6 +146,16 @@ def _check_flax_model(arch: Architecture, name: str) -> None:
 def _check_torchax_model(arch: Architecture, name: str, devices: int) -> None:
     if arch.family == "qwen2" and arch.heads * arch.head_size != arch.hidden:
         raise PacelineError(f"vLLM's Qwen2 would ignore the head_dim of {name}. Use rollout.engine=jax.")
+    if not attention_layers(arch):
+        raise PacelineError(
+            f"tpu-inference cannot run {name}, which has no layer with attention. Use rollout.engine=jax."
+        )
+    if any(deltanet.key_size != deltanet.value_size for deltanet in recurrent_layers(arch)):
+        # vLLM would allocate each state transposed.
+        raise PacelineError(
+            f"tpu-inference cannot run {name}, whose DeltaNet has keys and values of different sizes. "
+            "Use rollout.engine=jax."
+        )
     if isinstance(arch.experts, ExpertsBesideMlp):
         raise PacelineError(
             f"tpu-inference would compute {name}, a Gemma 4 with experts, without its experts' scales. "
@@ -169,6 +189,8 @@ def _split_sizes(kind: LayerKind, devices: int) -> dict[str, int]:
     match kind.mixer:
         case Attention(kv_heads=kv_heads) if devices % kv_heads:
             sizes["a layer's number of KV heads"] = kv_heads
+        case DeltaNet(key_heads=key_heads):
+            sizes["its DeltaNet's number of key heads"] = key_heads
     match kind.feed_forward:
         case Mlp(width=width):
             sizes["its MLP's width"] = width
@@ -199,6 +221,9 @@ def _torchax_elements(parameter: Parameter, shape: SamplerShape) -> int:
         experts, outputs, inputs = parameter.shape
         share = math.ceil(outputs / 2 / shape.devices / EXPERT_WIDTH_STEP) * EXPERT_WIDTH_STEP
         return experts * 2 * share * inputs
+    if parameter.row.key == "delta_taps":
+        # Every device holds the whole convolution.
+        return parameter.elements()
     if parameter.row.key == "experts_down":
         # Each device holds a slice of every expert.
         return parameter.elements() // shape.devices

@@ -36,7 +36,13 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 CASES = {
     "qwen3-moe": (
         "qwen3-yarn",
-        {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True},
+        {
+            "model_type": "qwen3_moe",
+            "num_experts": 8,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            "norm_topk_prob": True,
+        },
     ),
     # vLLM makes groups of two layers of these, and pads one group. As in Gemma 3 1B, two devices share one KV head.
     "gemma3": (
@@ -55,9 +61,12 @@ CASES = {
         "gemma4-experts",
         {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "enable_moe_block": False, "num_experts": None},
     ),
+    # vLLM makes two groups of the DeltaNet layers, as it makes three in the real models.
+    "qwen3.5": ("qwen3.5-multimodal", {"num_hidden_layers": 3, "linear_value_head_dim": 8}),
+    "qwen3.5-moe": ("qwen3.5-moe", {"linear_value_head_dim": 8}),
     "qwen2-yarn": ("qwen3-yarn", {"model_type": "qwen2", "num_hidden_layers": 1, "head_dim": 8}),
 }
-WITH_EXPERTS = ["qwen3-moe"]
+WITH_EXPERTS = ["qwen3-moe", "qwen3.5-moe"]
 
 
 @dataclass
@@ -74,7 +83,9 @@ def planned_shape(setup, devices):
     return SamplerShape(setup.model.architecture, 4, devices, setup.concurrent_episodes, setup.group_size, *lengths)
 
 
-@pytest.fixture(scope="module", )
+@pytest.fixture(
+    scope="module",
+)
 def serve(tmp_path_factory):
     """Starts a case's engines and its learner, once."""
     patches.vllm_on_cpu()
@@ -88,12 +99,16 @@ def served(request, serve):
 
 def start(case, scratch):
     from tpu_inference import utils
+    from vllm.distributed import destroy_model_parallel
 
     name, changes = CASES[case]
     folder = write_family(scratch / "model", name, **changes)
     lengths = {"longest_prompt": len(PROMPT.tokens), "max_new_tokens": NEW_TOKENS}
     setup = sampler_setup(folder, "vllm", **lengths, concurrent_episodes=GROUP_SIZE, vllm_memory_fraction=1.0)
     setup = replace(setup, returns_routing=bool(setup.model.architecture.experts))
+    if setup.returns_routing:
+        # vLLM makes its process groups once, and those that a dense model has left have none for experts.
+        destroy_model_parallel()
     engines = {}
     for count in (1, 2):
         # Each engine gets the least KV cache that the planner would allow, so its pages are soon used again.
@@ -102,9 +117,7 @@ def start(case, scratch):
             patch.setattr(utils, "hbm_usage_bytes", lambda devices, memory=memory: memory)
             engines[count] = make_engine(setup, jax.devices()[-count:])
     longest = len(PROMPT.tokens) + NEW_TOKENS
-    learner = make_learner(
-        folder, scratch / "checkpoints", longest_episode=longest, micro_batch_tokens=80, remat=False
-    )
+    learner = make_learner(folder, scratch / "checkpoints", longest_episode=longest, micro_batch_tokens=80, remat=False)
     return Served(folder, setup, learner, engines)
 
 
@@ -166,6 +179,16 @@ def test_the_planner_counts_the_weights_that_a_device_holds(served):
         assert VllmLimits().memory(planned_shape(served.setup, count)).weights == pytest.approx(held, rel=0.02)
 
 
+def test_bfloat16_stays_within_the_default_policy_gap(serve, tmp_path):
+    """vLLM holds some of this model's tensors in float32 all the same."""
+    served = serve("qwen3.5-moe")
+    sampler = Sampler(make_engine(replace(served.setup, dtype="bfloat16"), jax.devices()[:1]))
+    lengths = {"longest_episode": len(PROMPT.tokens) + NEW_TOKENS, "micro_batch_tokens": 80}
+    learner = make_learner(served.folder, tmp_path, dtype="bfloat16", remat=False, **lengths)
+    sampler.load(chunked(learner.snapshot()))
+    assert 1e-4 < learner.learn([sample(sampler, 0)]).metrics["policy_gap"] < 0.05
+
+
 def transformers_choices(model, tokens):
     logits = model(torch.tensor([tokens]), output_router_logits=True).router_logits
     return torch.stack(logits, dim=1).topk(model.config.num_experts_per_tok).indices.numpy()
@@ -220,7 +243,9 @@ def test_an_interrupted_answer_has_the_experts_of_the_weights_that_finished_it(r
 
 def test_an_answer_that_a_stop_string_ends_has_its_experts(routed, monkeypatch):
     sampler, engine, model = routed
-    monkeypatch.setattr(engine, "_stop_strings", StopStrings(tuple(ascii_letters), make_tokenizer().backend_tokenizer.to_str()))
+    monkeypatch.setattr(
+        engine, "_stop_strings", StopStrings(tuple(ascii_letters), make_tokenizer().backend_tokenizer.to_str())
+    )
     sampler.add(order())
     for episode in finish(sampler).episodes:
         assert episode.finish == "stop"
