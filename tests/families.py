@@ -23,6 +23,7 @@ SHAPE = {
     "pad_token_id": 0,
 }
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 16.0, "original_max_position_embeddings": 16}
 
 GEMMA_3 = SHAPE | {
@@ -98,6 +99,7 @@ MODELS = {
         "tie_word_embeddings": False,
         "image_token_index": VOCAB,
     },
+    "qwen3-moe": SHAPE | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True},
     "qwen3-yarn": SHAPE | {"model_type": "qwen3", "rope_parameters": YARN},
 }
 

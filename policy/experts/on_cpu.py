@@ -40,9 +40,9 @@ class _Block(NamedTuple):
 
 
 def block_size(pairs: int, experts: int) -> int:
-    """Returns the largest power of two that the pairs could fill for every expert, within the two limits."""
-    mean_load = max(SMALLEST_BLOCK, pairs // experts)
-    return min(1 << (mean_load.bit_length() - 1), LARGEST_BLOCK)
+    """Returns the largest power of two, within the limits, that an expert with the mean load fills twice."""
+    half_load = max(SMALLEST_BLOCK, pairs // experts // 2)
+    return min(1 << (half_load.bit_length() - 1), LARGEST_BLOCK)
 
 
 def gated(activation: Activation, projected: Pairs) -> Pairs:

@@ -11,7 +11,7 @@ from policy.experts.mixture import mix
 from policy.experts.router import route
 from policy.sharding import make_mesh, sharding
 
-ROWS, TOKENS, HIDDEN, WIDTH, EXPERTS, CHOSEN = 4, 48, 16, 12, 8, 3
+ROWS, TOKENS, HIDDEN, WIDTH, EXPERTS, CHOSEN = 4, 96, 16, 12, 8, 3
 
 
 @cache
@@ -107,7 +107,7 @@ def test_a_tpu_gets_its_own_grouped_product_and_only_the_rows_of_its_expert_axis
     assert set(gathered) == {"2"}
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(16, "float32"), (16, "bfloat16"), (192, "float32")])
+@pytest.mark.parametrize(("tokens", "dtype"), [(16, "float32"), (16, "bfloat16"), (384, "float32")])
 def test_on_a_cpu_a_tokens_bits_do_not_depend_on_its_neighbours(tokens, dtype):
     chosen, (x, shares, gate_up, down) = inputs()
     by_token = [array.reshape(1, -1, array.shape[-1])[:, :tokens] for array in (x.astype(dtype), chosen, shares)]
