@@ -50,7 +50,7 @@ def experts(
     """
     # The logits are float32, since in bfloat16 many would be equal.
     logits = linear(x if router_input is None else router_input, w["router"], w.mesh, jnp.float32)
-    chosen, shares, overruled = route(logits, kind.chosen, kind.normalised, replayed)
+    chosen, shares, overruled = route(logits, kind.chosen, kind.normalised, w.mesh, replayed)
     if scales is not None:
         shares *= scales.astype(jnp.float32)[chosen]
     if is_real is not None:

@@ -42,26 +42,31 @@ def mix(
 ) -> Hidden:
     """Returns the sum of the chosen experts' outputs, each times its share. A negative choice is skipped."""
     (row_axes,) = sharding(mesh, ["rows"], [len(x)]).spec
-    (expert_axes,) = sharding(mesh, ["experts"], [len(down)]).spec
+    expert_axes, hidden_axis = sharding(mesh, ["experts", "hidden"], down.shape[:2]).spec
     exchanges_rows = bool(row_axes and expert_axes) and "expert" in mesh.shape
     on_cpu = not has_grouped_product(mesh)
 
-    def on_each_device(by_token: tuple[Hidden, Chosen, Shares], weights: tuple[jax.Array, jax.Array]) -> Hidden:
+    def on_each_device(by_token: tuple[Hidden, Chosen, Shares], gate_up: jax.Array, down: jax.Array) -> Hidden:
+        if hidden_axis and mesh.shape[hidden_axis] > 1:
+            # Gathered here, the weights get their gradient by a reduce-scatter, and not by a whole all-reduce.
+            gate_up = jax.lax.all_gather(gate_up, hidden_axis, axis=2, tiled=True)
+            down = jax.lax.all_gather(down, hidden_axis, axis=1, tiled=True)
         if exchanges_rows:
             by_token = jax.lax.all_gather(by_token, "expert", tiled=True)
         x, chosen, shares = (array.reshape(-1, array.shape[-1]) for array in by_token)
         if expert_axes:
-            chosen -= jax.lax.axis_index(expert_axes) * len(weights[0])
-        out = _mix_own_experts(x, chosen, shares, *weights, activation, on_cpu).reshape(by_token[0].shape)
+            chosen -= jax.lax.axis_index(expert_axes) * len(down)
+        out = _mix_own_experts(x, chosen, shares, gate_up, down, activation, on_cpu).reshape(by_token[0].shape)
         if exchanges_rows:
             out = jax.lax.psum(jax.lax.psum_scatter(out, "expert", tiled=True), "tensor")
         elif expert_axes:
             out = jax.lax.psum(out, expert_axes)
         return out.astype(x.dtype)
 
-    rows, experts = PartitionSpec(row_axes), PartitionSpec(expert_axes)
-    spread = jax.shard_map(on_each_device, mesh=mesh, in_specs=(rows, experts), out_specs=rows, check_vma=False)
-    return spread((x, chosen, shares), (gate_up, down))
+    rows = PartitionSpec(row_axes)
+    inputs = rows, PartitionSpec(expert_axes, None, hidden_axis), PartitionSpec(expert_axes, hidden_axis)
+    spread = jax.shard_map(on_each_device, mesh=mesh, in_specs=inputs, out_specs=rows, check_vma=False)
+    return spread((x, chosen, shares), gate_up, down)
 
 
 def _mix_own_experts(

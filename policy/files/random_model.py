@@ -58,7 +58,8 @@ def random_weights(arch: Architecture, mesh: "jax.sharding.Mesh", dtype: Dtype) 
             mixer = arch.kind(parameter.layer_numbers[0]).mixer
             assert isinstance(mixer, Attention)
             value *= SHARPNESS / (mixer.scale * mixer.head_size**0.5) if mixer.scale else SHARPNESS
-        if parameter.key.endswith("norm") and arch.norm_adds_one:
+        # DeltaNet's norm never adds 1.
+        if parameter.key.endswith("norm") and arch.norm_adds_one and parameter.row.key != "delta_norm":
             value -= 1
         return value.astype(dtype)
 
