@@ -9,7 +9,7 @@ UV := $(VENV)/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraints.txt
 
 .PHONY: install quickstart test test-runs test-browser test-cluster test-downloads test-faults test-vllm test-libtpu check
-.PHONY: test-families bench bench-parsers bench-quickstart bench-rows bench-scaling chaos generated constraints
+.PHONY: test-families bench bench-experts bench-parsers bench-quickstart bench-rows bench-scaling chaos generated constraints
 
 install: $(VENV)/.base
 

@@ -7,6 +7,7 @@ from cluster.plan.layout import Layout
 from cluster.plan.memory import ADAM_MOMENTS, BYTES, MASTER_BYTES
 from cluster.plan.workload import Workload
 from policy.base.config import Dtype
+from policy.base.routing import choice_dtype
 from policy.files.source import EXPORT_FILE_BYTES
 from policy.parameters import elements, parameters
 
@@ -60,7 +61,22 @@ def host_needs(workload: Workload, layout: Layout, host: int, dtype: Dtype, plat
         export_file = min(snapshot, EXPORT_FILE_BYTES)
         memory += EXPORT_FILE_COPIES * export_file
         disk += export_file
-    return HostNeeds(memory, SNAPSHOTS * _stored_bytes(layout, host, snapshot) + STORE_ALLOWANCE, disk)
+    object_store = SNAPSHOTS * _stored_bytes(layout, host, snapshot) + STORE_ALLOWANCE
+    if host < ranks:
+        object_store += _routing_bytes(workload)
+    return HostNeeds(memory, object_store, disk)
+
+
+def _routing_bytes(workload: Workload) -> int:
+    """Returns the most bytes that the sampler's choices of experts take, in the steps that are under way at once."""
+    arch = workload.arch
+    if not (arch.experts and workload.trains and workload.learner.replay_routing):
+        return 0
+    prompt_tokens = workload.rl.prompts_per_step * workload.longest_prompt
+    tokens = prompt_tokens + workload.episodes * workload.rollout.max_new_tokens
+    per_token = arch.layers * arch.experts.chosen * choice_dtype(arch.experts.count).itemsize
+    # One copy is the step that the learner was sent. The driver holds that step too, and those that run ahead.
+    return (workload.rl.max_lag + 2) * tokens * per_token
 
 
 def _processes_on(layout: Layout, host: int) -> int:

@@ -13,7 +13,11 @@ type Shares = Float[Array, "rows tokens chosen"]
 
 
 def route(
-    logits: Float[Array, "rows tokens experts"], count: int, normalised: bool, mesh: Mesh, replayed: Chosen | None = None
+    logits: Float[Array, "rows tokens experts"],
+    count: int,
+    normalised: bool,
+    mesh: Mesh,
+    replayed: Chosen | None = None,
 ) -> tuple[Chosen, Shares, Bool[Array, "rows tokens"]]:
     """Returns each token's `count` experts, and their probabilities, which add up to 1 if they are `normalised`.
 

@@ -206,7 +206,10 @@ def test_the_load_counts_real_tokens_and_a_shared_prompt_once(folder, tmp_path):
 def test_with_replay_off_the_learner_chooses_its_own_experts(folder, models, tmp_path):
     groups = with_random_routing(random_groups(0))
     learner = make_learner(folder, tmp_path, replay_routing=False)
-    for example in gradient_of(learner, groups).measured:
+    (whole,) = learner.mini_batches(groups, [[1] * 4] * len(groups))
+    measured = learner._measure_part(whole, lambda: None)
+    assert len(measured) == 12
+    for example in measured:
         own = reference_logprobs(models[0], example.prompt, example.episode.tokens, 0.7)
         np.testing.assert_allclose(example.measured, own.detach(), atol=1e-4)
 

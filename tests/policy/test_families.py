@@ -60,6 +60,7 @@ class Family:
     @cached_property
     def engine(self):
         setup = sampler_setup(self.folder, longest_prompt=24, max_new_tokens=24, stop_tokens=STOP, has_turns=True)
+        setup = replace(setup, returns_routing=setup.model.architecture.experts is not None)
         return make_engine(setup, jax.devices()[:1])
 
     @cached_property
@@ -230,3 +231,4 @@ def test_the_gradient_lowers_for_a_tpu_with_its_kernels(family, monkeypatch):
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     for kernel in ("splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"):
         assert kernel in text
+    assert ("chlo.ragged_dot" in text) == (learner.arch.experts is not None)

@@ -18,7 +18,7 @@ def folder(tiny, tmp_path):
     ("change", "message"),
     [
         ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "is a Gemma2ForCausalLM"),
-        ({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "is a Qwen3MoeForCausalLM"),
+        ({"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}, "is a Qwen2MoeForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "is a LlamaForSequenceClassification"),
         ({"rope_parameters": {"rope_type": "longrope", "factor": 4}}, "scales RoPE by 'longrope'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "scales RoPE by 'dynamic'"),
