@@ -23,6 +23,7 @@ SHAPE = {
     "pad_token_id": 0,
 }
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 16.0, "original_max_position_embeddings": 16}
 
 GEMMA_3 = SHAPE | {
@@ -113,6 +114,7 @@ MODELS = {
         "tie_word_embeddings": False,
         "image_token_index": VOCAB,
     },
+    "qwen3-moe": SHAPE | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True},
     "qwen3.5-multimodal": {
         "model_type": "qwen3_5",
         "text_config": QWEN_3_5 | {"num_hidden_layers": 4, "layer_types": None, "full_attention_interval": 2},

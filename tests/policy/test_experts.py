@@ -11,7 +11,7 @@ from policy.experts.mixture import mix
 from policy.experts.router import route
 from policy.sharding import make_mesh, sharding
 
-ROWS, TOKENS, HIDDEN, WIDTH, EXPERTS, CHOSEN = 4, 48, 16, 12, 8, 3
+ROWS, TOKENS, HIDDEN, WIDTH, EXPERTS, CHOSEN = 4, 96, 16, 12, 8, 3
 
 
 @cache
@@ -96,7 +96,12 @@ def test_an_accelerators_grouped_product_may_leave_anything_after_the_last_exper
 def test_a_tpu_gets_its_own_grouped_product_and_only_the_rows_of_its_expert_axis(monkeypatch):
     monkeypatch.setattr(mixture, "has_grouped_product", lambda _: True)
     mesh = make_mesh(jax.devices(), 1, 2)
-    traced = on_mesh(mesh).trace(*placed(mesh))
+
+    def routed(x, replayed, _, gate_up, down):
+        chosen, shares, _ = route(x[..., :EXPERTS], CHOSEN, True, mesh, replayed)
+        return mix(x, chosen, shares, gate_up, down, jax.nn.silu, mesh)
+
+    traced = with_gradients(routed).trace(*placed(mesh))
     products = [
         line for line in traced.lower(lowering_platforms=("tpu",)).as_text().splitlines() if "ragged_dot" in line
     ]
@@ -107,7 +112,7 @@ def test_a_tpu_gets_its_own_grouped_product_and_only_the_rows_of_its_expert_axis
     assert set(gathered) == {"2"}
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(16, "float32"), (16, "bfloat16"), (192, "float32")])
+@pytest.mark.parametrize(("tokens", "dtype"), [(16, "float32"), (16, "bfloat16"), (384, "float32")])
 def test_on_a_cpu_a_tokens_bits_do_not_depend_on_its_neighbours(tokens, dtype):
     chosen, (x, shares, gate_up, down) = inputs()
     by_token = [array.reshape(1, -1, array.shape[-1])[:, :tokens] for array in (x.astype(dtype), chosen, shares)]
@@ -124,10 +129,11 @@ def test_on_a_cpu_a_tokens_bits_do_not_depend_on_its_neighbours(tokens, dtype):
 def test_replay_fixes_the_experts_but_not_their_shares(normalised):
     logits = jnp.log(jnp.array([[[0.1, 0.2, 0.3, 0.4]] * 2]))
     replayed = jnp.array([[[0, 1], [-1, -1]]], jnp.int8)
-    chosen, shares, overruled = route(logits, 2, normalised, replayed)
+    mesh = make_mesh(jax.devices()[:1], 1)
+    chosen, shares, overruled = route(logits, 2, normalised, mesh, replayed)
     assert overruled.tolist() == [[True, False]]
     assert chosen.tolist() == [[[0, 1], [3, 2]]]
     wanted = [[1 / 3, 2 / 3], [4 / 7, 3 / 7]] if normalised else [[0.1, 0.2], [0.4, 0.3]]
     np.testing.assert_allclose(shares[0], wanted, rtol=1e-6)
-    slope = jax.grad(lambda logits: route(logits, 2, normalised, replayed)[1][0, 0, 0])(logits)
+    slope = jax.grad(lambda logits: route(logits, 2, normalised, mesh, replayed)[1][0, 0, 0])(logits)
     np.testing.assert_allclose(slope[0, 0, 0], wanted[0][0] * (1 - wanted[0][0]), rtol=1e-5)
