@@ -9,7 +9,8 @@ UV := $(VENV)/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraints.txt
 
 .PHONY: install quickstart test test-runs test-browser test-cluster test-downloads test-faults test-vllm test-libtpu check
-.PHONY: bench bench-parsers bench-quickstart bench-rows bench-sandbox bench-scaling bench-turns chaos generated constraints
+.PHONY: test-families bench bench-experts bench-parsers bench-quickstart bench-rows bench-sandbox bench-scaling bench-turns
+.PHONY: chaos generated constraints
 
 install: $(VENV)/.base
 
@@ -21,6 +22,9 @@ test: $(VENV)/.test
 
 test-runs: $(VENV)/.test
 	$(VENV)/bin/pytest -m runs $(ARGS)
+
+test-families: $(VENV)/.test
+	$(VENV)/bin/pytest -m families $(ARGS)
 
 test-browser: $(VENV)/.test
 	$(VENV)/bin/pytest -m browser $(ARGS)
@@ -62,6 +66,10 @@ bench-quickstart: install .venv-trl/.installed
 bench-parsers: install
 	$(VENV)/bin/python -m benchmarks.parsers
 	$(VENV)/bin/python -m benchmarks.answers
+
+# The variable is the one that a run gives its actors on a CPU.
+bench-experts: install
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(VENV)/bin/python -m benchmarks.experts $(ARGS)
 
 bench-rows: install
 	$(VENV)/bin/python -m benchmarks.rows $(ARGS)

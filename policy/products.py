@@ -16,10 +16,13 @@ FEW_TOKENS = 32
 """Up to this many tokens, a CPU computes a product with the weight on the left."""
 
 
+def precision_for(x: jax.Array) -> jax.lax.Precision | None:
+    """Returns full precision for float32 inputs, which accelerators would otherwise round."""
+    return jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+
+
 def einsum(formula: str, a: jax.Array, b: jax.Array, out: Any = None) -> jax.Array:
-    """Computes the product at full precision for float32 inputs, which accelerators would otherwise round."""
-    precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=out)
+    return jnp.einsum(formula, a, b, precision=precision_for(a), preferred_element_type=out)
 
 
 def linear(x: Inputs, weight: Weight, mesh: Mesh, out: Any = None) -> Outputs:
@@ -27,10 +30,15 @@ def linear(x: Inputs, weight: Weight, mesh: Mesh, out: Any = None) -> Outputs:
     if mesh.devices.flat[0].platform != "cpu":
         return einsum("rti,oi->rto", x, weight, out)
     if x.shape[0] * x.shape[1] <= FEW_TOKENS:
-        # A CPU's kernels repack their right side at each call, which for a few tokens costs more than the product.
-        columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-        return jax.lax.optimization_barrier(einsum("oi,it->ot", weight, columns, out)).T.reshape(*x.shape[:2], -1)
+        return product_of_few(x.reshape(-1, x.shape[-1]), weight, out).reshape(*x.shape[:2], -1)
     return _linear_on_cpu(x, weight, out)
+
+
+def product_of_few(x: Float[Array, "tokens in"], weight: Weight, out: Any = None) -> Float[Array, "tokens out"]:
+    """Returns `x @ weight.T` for up to `FEW_TOKENS` tokens on a CPU."""
+    # A CPU's kernels repack their right side at each call, which for a few tokens costs more than the product.
+    columns = jax.lax.optimization_barrier(x.T)
+    return jax.lax.optimization_barrier(einsum("oi,it->ot", weight, columns, out)).T
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

@@ -4,11 +4,13 @@ The weights, optimizer, reference and KV cache follow exactly from the parameter
 buffers that a compiled program holds at its peak. docs/plan.md compares the sums with the TPU compiler's own figures.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from cluster.chips import Platform
 from policy.base.config import Dtype, Lora
 from policy.families.architecture import Architecture
+from policy.families.kinds import DELTA_CHUNK, DeltaNet
 from policy.parameters import elements, parameters
 from rollout.engines.limits import EngineLimits, SamplerShape
 
@@ -33,6 +35,13 @@ HEAD_NORM_BUFFERS = 3
 GATHERED_WEIGHT_BUFFERS = 3
 LEARNER_LOGIT_BUFFERS = 2
 SAMPLER_LOGIT_BUFFERS = 4
+PAIR_BUFFERS = 2
+"""Each of a token's experts has its own copy of the input, and its own output. No compiler has confirmed this one."""
+# These are what DeltaNet keeps for its backward pass: the convolution's input and output; the recurrence's output, its
+# gate and their product; and the states between chunks.
+DELTA_CHANNEL_BUFFERS = 2
+DELTA_VALUE_BUFFERS = 3
+DELTA_STATES_PER_CHUNK = 2
 
 
 @dataclass(frozen=True)
@@ -78,16 +87,21 @@ def learner_memory(
     reference: bool,
     lora: Lora | None = None,
     max_lag: int = 0,
+    expert: int = 1,
+    rows: int = 1,
 ) -> DeviceMemory:
-    """Estimates the memory of a learner that trains on micro-batches of `tokens` for each FSDP shard."""
+    """Estimates the memory of a learner that trains on micro-batches of `tokens` for each FSDP shard.
+
+    `expert` is `learner.expert_parallel`, which is a part of `fsdp`. A shard's tokens lie in `rows` rows.
+    """
     size = BYTES[dtype]
     whole_model = elements(arch, fsdp, tensor)
     trained = elements(arch, fsdp, tensor, lora)
-    trained_in_layers = trained if lora else arch.layers * _layer_elements(arch, fsdp, tensor)
+    trained_in_layers = trained if lora else sum(_layer_elements(arch, fsdp, tensor))
 
-    layer_work = _learner_layer_work(arch, platform, dtype, tensor, tokens)
+    layer_work = _learner_layer_work(arch, platform, dtype, tensor, expert, tokens // rows)
     # FSDP gathers one whole layer at a time, and the whole output head, which has the embedding's shape.
-    gathered_layer = _layer_elements(arch, 1, tensor) if fsdp > 1 else 0
+    gathered_layer = max(_layer_elements(arch, 1, tensor, expert)) if fsdp > 1 else 0
     head = parameters(arch)[0].elements(1, tensor)
     trained_head = 0 if lora else head
 
@@ -99,7 +113,7 @@ def learner_memory(
 
     # The backward pass goes through the head, with a float32 gradient and a chunk of logits, and then the layers.
     layer_gradients = trained_in_layers * MASTER_BYTES
-    logits = min(tokens, LOGIT_CHUNK_TOKENS[platform]) * arch.vocab // tensor
+    logits = min(tokens, rows * LOGIT_CHUNK_TOKENS[platform]) * arch.vocab // tensor
     at_head = (
         head * size
         + trained_head * MASTER_BYTES
@@ -162,9 +176,14 @@ def sampler_memory(engine: EngineLimits, shape: SamplerShape) -> DeviceMemory:
     )
 
 
-def _layer_elements(arch: Architecture, fsdp: int, tensor: int) -> int:
-    """Returns the number of one layer's weights that each device of such a mesh holds."""
-    return sum(parameter.elements(fsdp, tensor) for parameter in parameters(arch) if parameter.layers)
+def _layer_elements(arch: Architecture, fsdp: int, tensor: int, expert: int = 1) -> list[int]:
+    """Returns, for each layer, the number of its weights that each device of such a mesh holds."""
+    counts = [0] * arch.layers
+    for parameter in parameters(arch):
+        held = parameter.elements(fsdp, tensor * expert if "experts" in parameter.axes else tensor)
+        for layer in parameter.layer_numbers:
+            counts[layer] += held
+    return counts
 
 
 def _largest_stacked_shard(arch: Architecture, fsdp: int, tensor: int) -> int:
@@ -181,23 +200,39 @@ def _snapshot_bytes(whole_model: int, in_transit: int, dtype: Dtype, lora: Lora 
     return total
 
 
-def _layer_work(arch: Architecture, element_bytes: int, tensor: int, spread: int) -> int:
+def _layer_work(arch: Architecture, element_bytes: int, tensor: int, spread: int, expert: int = 1) -> int:
     """Returns the bytes that one layer computes for each token. `spread` is as in `ATTENTION_SPREAD`."""
-    attention = HEAD_BUFFERS * spread * (arch.heads + arch.kv_heads) * arch.head_size
-    return element_bytes * (HIDDEN_BUFFERS * arch.hidden + (MLP_BUFFERS * arch.mlp + attention) // tensor)
+    mixer = HEAD_BUFFERS * spread * (arch.heads + arch.kv_heads) * arch.head_size
+    if deltanet := _deltanet(arch):
+        values = deltanet.heads * deltanet.value_size
+        mixer = max(mixer, DELTA_CHANNEL_BUFFERS * deltanet.channels + DELTA_VALUE_BUFFERS * values)
+    mlp, routed = arch.mlp, 0
+    if experts := arch.experts:
+        mlp = experts.shared_width
+        # A device has room for every choice of every token along its expert axis, since all could be for its experts.
+        routed = expert * experts.chosen * (PAIR_BUFFERS * arch.hidden + MLP_BUFFERS * experts.width)
+    return element_bytes * (HIDDEN_BUFFERS * arch.hidden + (MLP_BUFFERS * mlp + mixer) // tensor + routed)
 
 
-def _learner_layer_work(arch: Architecture, platform: Platform, dtype: Dtype, tensor: int, tokens: int) -> int:
+def _learner_layer_work(
+    arch: Architecture, platform: Platform, dtype: Dtype, tensor: int, expert: int, tokens: int
+) -> int:
     """Returns the bytes that one of the learner's layers computes for each token in a row of `tokens`."""
-    work = _layer_work(arch, BYTES[dtype], tensor, ATTENTION_SPREAD[platform])
+    work = _layer_work(arch, BYTES[dtype], tensor, ATTENTION_SPREAD[platform], expert)
     has_dense_attention = platform == "cpu" or (platform == "gpu" and dtype == "float32")
     if has_dense_attention:
         work += DENSE_SCORE_BUFFERS * FLOAT32_BYTES * tokens * arch.heads // tensor
+    if deltanet := _deltanet(arch):
+        work += DELTA_STATES_PER_CHUNK * FLOAT32_BYTES * math.prod(deltanet.state_shape) // DELTA_CHUNK // tensor
     return work
+
+
+def _deltanet(arch: Architecture) -> DeltaNet | None:
+    return next((kind.mixer for kind in arch.kinds if isinstance(kind.mixer, DeltaNet)), None)
 
 
 def _head_norm_work(arch: Architecture, tensor: int) -> int:
     """Returns the bytes that the norms of a layer's queries and keys compute for each token, in float32."""
-    if not arch.qk_norm:
+    if not any(parameter.row.key == "q_norm" for parameter in parameters(arch)):
         return 0
     return HEAD_NORM_BUFFERS * FLOAT32_BYTES * (arch.heads + arch.kv_heads) * arch.head_size // tensor

@@ -123,12 +123,33 @@ def _check_learner(workload: Workload, hardware: Hardware, layout: Layout) -> No
             f"learner.tensor_parallel={tensor} does not divide the learner's {devices} devices. "
             "Change it, or cluster.learner_chips."
         )
+    _check_expert_parallel(workload, devices // tensor)
+
+
+def _check_expert_parallel(workload: Workload, fsdp_shards: int) -> None:
+    """Raises unless the learner's devices along the expert and tensor axes can each hold as many whole experts."""
+    experts, wanted, tensor = workload.arch.experts, workload.learner.expert_parallel, workload.learner.tensor_parallel
+    if not experts:
+        if wanted > 1:
+            raise PacelineError(f"learner.expert_parallel={wanted}, but {workload.model.name} has no experts. Use 1.")
+        return
+    if experts.count % tensor:
+        raise PacelineError(
+            f"learner.tensor_parallel={tensor} does not divide the model's {experts.count} experts. Lower it."
+        )
+    most = math.gcd(fsdp_shards, experts.count // tensor)
+    if most % wanted:
+        choices = " or ".join(str(count) for count in range(1, most + 1) if most % count == 0)
+        raise PacelineError(
+            f"learner.expert_parallel={wanted} must divide both the learner's {fsdp_shards} FSDP shards and the "
+            f"model's {experts.count} experts ÷ learner.tensor_parallel={tensor}. Use {choices}."
+        )
 
 
 def _check_samplers(workload: Workload, hardware: Hardware, layout: Layout, engine: EngineLimits) -> None:
     arch = workload.arch
     _check_tensor_parallel("rollout.tensor_parallel", layout.sampler_devices, arch, engine.can_repeat_kv_heads(arch))
-    engine.check_model(arch, workload.model.name)
+    engine.check_model(arch, workload.model.name, layout.sampler_devices)
     engine.check_platform(hardware.chip.platform)
     engine.check_settings(workload.rollout)
 
@@ -137,7 +158,7 @@ def _check_tensor_parallel(setting: str, devices: int, arch: Architecture, may_r
     """Raises unless the model's heads can be divided among the devices. `may_repeat` allows copies of KV heads."""
     possible = [count for count in range(1, arch.heads + 1) if _divides_heads(count, arch, may_repeat)]
     if devices not in possible:
-        heads = f"{arch.heads} attention heads" if arch.heads % devices else f"{arch.kv_heads} KV heads"
+        heads = f"{arch.heads} attention heads" if arch.heads % devices else f"{_kv_heads(arch)[0]} KV heads"
         choices = " or ".join(map(str, possible))
         raise PacelineError(f"{setting}={devices} does not divide the model's {heads}. Use {choices}.")
 
@@ -145,7 +166,12 @@ def _check_tensor_parallel(setting: str, devices: int, arch: Architecture, may_r
 def _divides_heads(devices: int, arch: Architecture, may_repeat: bool) -> bool:
     if arch.heads % devices:
         return False
-    return arch.kv_heads % devices == 0 or (may_repeat and devices % arch.kv_heads == 0)
+    return all(count % devices == 0 or (may_repeat and devices % count == 0) for count in _kv_heads(arch))
+
+
+def _kv_heads(arch: Architecture) -> list[int]:
+    """Returns each number of KV heads that a layer has, in ascending order."""
+    return sorted({attention.kv_heads for attention in arch.attentions})
 
 
 def _check_devices(plan: Plan) -> None:

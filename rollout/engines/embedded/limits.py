@@ -4,6 +4,7 @@ import math
 
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
+from policy.families.kinds import Attention, DeltaNet
 from policy.parameters import elements, parameters
 from rollout.config import RolloutConfig
 from rollout.engines.embedded.tiling import PAGE_SIZE, PAUSED_CACHES, PREFILL_CHUNK, choose_tiling
@@ -11,10 +12,13 @@ from rollout.engines.limits import CacheBudget, EngineMemory, KvCache, SamplerSh
 
 BYTES_PER_SCORE = 2 * 4
 """Attention holds each score and its softmax, both in float32."""
+BYTES_PER_STATE_ELEMENT = 4
+"""DeltaNet's state is float32, whatever `model.dtype` is."""
 
 
 class EmbeddedLimits:
-    caches_every_episode = True
+    def caches_every_episode(self, arch: Architecture) -> bool:
+        return True
 
     def check_installed(self) -> None:
         """The engine needs only JAX, which the learner needs too."""
@@ -22,7 +26,7 @@ class EmbeddedLimits:
     def check_platform(self, platform: str) -> None:
         """The engine runs wherever JAX does."""
 
-    def check_model(self, arch: Architecture, name: str) -> None:
+    def check_model(self, arch: Architecture, name: str, devices: int) -> None:
         """The engine runs the learner's own decoder, so it loads every model that can be trained."""
 
     def check_settings(self, settings: RolloutConfig) -> None:
@@ -69,8 +73,27 @@ def _cache_bytes(shape: SamplerShape) -> int:
     answer_tokens = tiling.slots * shape.max_new_tokens
     # The engine has one more row, as long as an episode, in which it prefills.
     tokens = prompt_tokens + answer_tokens + shape.longest_episode
-    # If the devices do not divide the KV heads, every device keeps all of them.
-    kv_heads = arch.kv_heads // shape.devices if arch.kv_heads % shape.devices == 0 else arch.kv_heads
-    keys = tokens * arch.layers * kv_heads * arch.head_size * shape.element_bytes
+    mixers = [kind.mixer for kind in arch.kinds]
+    per_token = sum(_key_elements(mixer, shape.devices) for mixer in mixers if isinstance(mixer, Attention))
+    per_row = sum(_memory_bytes(mixer, shape) for mixer in mixers if isinstance(mixer, DeltaNet))
     # The values are as large as the keys.
-    return 2 * keys
+    return 2 * tokens * per_token * shape.element_bytes + tiling.memory_rows * per_row
+
+
+def _memory_bytes(deltanet: DeltaNet, shape: SamplerShape) -> int:
+    """Returns how many bytes of one sequence's memory in one layer a device holds."""
+    recent = math.prod(deltanet.recent_shape) * shape.element_bytes
+    state = math.prod(deltanet.state_shape) * BYTES_PER_STATE_ELEMENT
+    # What the devices do not divide, every device keeps whole.
+    if deltanet.channels % shape.devices == 0:
+        recent //= shape.devices
+    if deltanet.heads % shape.devices == 0:
+        state //= shape.devices
+    return recent + state
+
+
+def _key_elements(attention: Attention, devices: int) -> int:
+    """Returns how many elements of one token's key a device holds."""
+    # If the devices do not divide the KV heads, every device keeps all of them.
+    kv_heads = attention.kv_heads // devices if attention.kv_heads % devices == 0 else attention.kv_heads
+    return kv_heads * attention.head_size
