@@ -74,7 +74,7 @@ class Gemma3(Gemma):
         config.require(FIXED)
         context = config.size("max_position_embeddings")
         # transformers 5 writes rope_parameters; earlier releases wrote rope_scaling and a key for each theta.
-        by_type = config.section("rope_parameters")
+        by_type = ropes_by_type(config)
         full = config.section("rope_scaling").with_defaults(by_type.section(FULL).values)
         full = full.with_defaults({"rope_theta": config.get("rope_theta")})
         sliding = by_type.section(SLIDING).with_defaults({"rope_theta": config.get("rope_local_base_freq")})
@@ -98,6 +98,14 @@ class Gemma3(Gemma):
             qk_norm=True,
         )
         return LayerKind(attention, Mlp(self.mlp, "gelu_tanh"), output_norms=True)
+
+
+def ropes_by_type(config: ConfigFile) -> ConfigFile:
+    """Returns `rope_parameters`, which has a section for each type of layer."""
+    by_type = config.section("rope_parameters")
+    if by_type.values and not by_type.values.keys() & {SLIDING, FULL}:
+        raise config.bad_value("rope_parameters", f"an object with one entry for {SLIDING} and one for {FULL}")
+    return by_type
 
 
 def read_layer_types(config: ConfigFile, period: int) -> tuple[str, ...]:

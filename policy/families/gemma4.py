@@ -11,7 +11,7 @@ from typing import Self
 from policy.families import gemma3
 from policy.families.architecture import Multimodal, read_common
 from policy.families.config_file import ConfigFile
-from policy.families.gemma3 import FULL, SLIDING, Gemma, read_layer_types
+from policy.families.gemma3 import FULL, SLIDING, Gemma, read_layer_types, ropes_by_type
 from policy.families.kinds import (
     Attention,
     Experts,
@@ -73,7 +73,7 @@ class Gemma4(Gemma):
     @classmethod
     def read(cls, config: ConfigFile) -> Self:
         config.require(FIXED)
-        context, ropes = config.size("max_position_embeddings"), config.section("rope_parameters")
+        context, ropes = config.size("max_position_embeddings"), ropes_by_type(config)
         common = read_common(config, read_rope(ropes.section(FULL), context))
         # transformers gives the last layer full attention, whatever config.json says.
         layer_types = (*read_layer_types(config, period=6)[:-1], FULL)

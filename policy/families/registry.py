@@ -34,16 +34,27 @@ def read_architecture(content: dict[str, Any], name: str) -> Architecture:
     """Returns the shape that the content of a config.json describes. `name` is for messages."""
     whole = ConfigFile(content, name)
     family = _find_family(whole)
-    if whole.get("quantization_config"):
+    if whole.get("quantization_config") or whole.section("text_config").get("quantization_config"):
         raise PacelineError(f"model.name={name} is quantised. Use the unquantised model.")
     form = family.multimodal_form
     if not form or whole.get("model_type") != form.model_type:
-        return replace(family.read(whole.with_defaults(family.defaults)), config=content)
+        return replace(_read_language_model(family, whole), config=content)
 
-    language_model = family.read(whole.section("text_config").with_defaults(family.defaults))
+    language_model = _read_language_model(family, whole.section("text_config"))
     # The output head belongs to the whole model, so transformers ties it by the outer config.
     tied = whole.with_defaults({"tie_word_embeddings": form.tied}).flag("tie_word_embeddings")
     return replace(language_model, tied=tied, multimodal=form, config=content)
+
+
+def _read_language_model(family: type[Architecture], config: ConfigFile) -> Architecture:
+    arch = family.read(config.with_defaults(family.defaults))
+    for attention in arch.attentions:
+        if attention.heads % attention.kv_heads:
+            raise PacelineError(
+                f"model.name={config.name} has num_key_value_heads={attention.kv_heads} in its config.json, which does "
+                f"not divide its {attention.heads} attention heads. Use the config.json that came with the weights."
+            )
+    return arch
 
 
 def _find_family(config: ConfigFile) -> type[Architecture]:
