@@ -18,6 +18,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
 from policy.base.config import Dtype
+from policy.cudnn import CUDNN_ALIGNMENT, fits_cudnn
 from policy.decoder import Attend, Heads
 from policy.families.architecture import Architecture
 from policy.products import einsum
@@ -29,9 +30,6 @@ SPLASH_BLOCK = 512
 SPLASH_SPREAD = 2
 CUDNN_SPREAD = 4
 """These two say how many times longer a row may get when each of its episodes is given its own copy of the prompt."""
-CUDNN_ALIGNMENT = 8
-"""cuDNN gets head sizes and sequence lengths that are multiples of this."""
-CUDNN_LARGEST_HEAD = 128
 CUDNN_SHORTEST_SEQUENCE = 128
 
 
@@ -65,11 +63,7 @@ def choose_kernel(mesh: Mesh, arch: Architecture, dtype: Dtype) -> Kernel:
     platform = mesh.devices.flat[0].platform
     if platform == "tpu":
         return "splash"
-    head_sizes = [attention.head_size for attention in arch.attentions]
-    fits_cudnn = dtype == "bfloat16" and all(
-        size % CUDNN_ALIGNMENT == 0 and size <= CUDNN_LARGEST_HEAD for size in head_sizes
-    )
-    return "cudnn" if platform == "gpu" and fits_cudnn else "xla"
+    return "cudnn" if platform == "gpu" and fits_cudnn(arch, dtype) else "xla"
 
 
 def row_shape(kernel: Kernel, tokens: int, longest_possible: int, longest_present: int) -> RowShape:

@@ -8,7 +8,10 @@ from dataclasses import dataclass, replace
 
 from cluster.chips import Platform
 from policy.base.config import Dtype, Lora
+from policy.cudnn import fits_cudnn
 from policy.families.architecture import Architecture
+from policy.families.kinds import Mlp
+from policy.families.pattern import blocks
 from policy.parameters import elements, parameters
 from rollout.engines.limits import EngineLimits, SamplerShape
 
@@ -114,6 +117,8 @@ def learner_memory(
         + trained_in_layers * (MASTER_BYTES - size)
     )
     at_layers = layer_gradients + tokens * layer_work + GATHERED_WEIGHT_BUFFERS * size * (trained_head + gathered_layer)
+    # Where layers repeat in a pattern, the outer scan copies one repeat's weights, and collects their gradients.
+    at_layers += _largest_repeat(arch, fsdp, tensor) * (size if lora else 2 * MASTER_BYTES)
 
     # The export gathers one whole tensor at a time, which may be larger than any shard.
     largest_tensor = max(parameter.elements() for parameter in parameters(arch))
@@ -179,6 +184,22 @@ def _layer_elements(arch: Architecture, fsdp: int, tensor: int, expert: int = 1)
     return counts
 
 
+def _largest_repeat(arch: Architecture, fsdp: int, tensor: int) -> int:
+    """Returns how many weights of one repeat of the layers' pattern a device holds, or 0 if no pattern repeats."""
+    by_layer = _layer_elements(arch, fsdp, tensor)
+    repeats = [
+        sum(by_layer[layer] for stack in block.stacks for layer in stack.layers) // block.repeats
+        for block in blocks(arch)
+        if block.repeats > 1
+    ]
+    return max(repeats, default=0)
+
+
+def _widest_heads(arch: Architecture) -> int:
+    """Returns the size of one token's queries and keys, in the layer where that is largest."""
+    return max(((one.heads + one.kv_heads) * one.head_size for one in arch.attentions), default=0)
+
+
 def _largest_stacked_shard(arch: Architecture, fsdp: int, tensor: int) -> int:
     """Returns the number of elements in the learner's largest array on a device. It stacks a parameter's layers."""
     return max(parameter.elements(fsdp, tensor) * (parameter.layers or 1) for parameter in parameters(arch))
@@ -195,8 +216,9 @@ def _snapshot_bytes(whole_model: int, in_transit: int, dtype: Dtype, lora: Lora 
 
 def _layer_work(arch: Architecture, element_bytes: int, tensor: int, spread: int, expert: int = 1) -> int:
     """Returns the bytes that one layer computes for each token. `spread` is as in `ATTENTION_SPREAD`."""
-    attention = HEAD_BUFFERS * spread * (arch.heads + arch.kv_heads) * arch.head_size
-    mlp, routed = arch.mlp, 0
+    attention = HEAD_BUFFERS * spread * _widest_heads(arch)
+    mlp = max((kind.feed_forward.width for kind in arch.kinds if isinstance(kind.feed_forward, Mlp)), default=0)
+    routed = 0
     if experts := arch.experts:
         mlp = experts.shared_width
         # A device has room for every choice of every token along its expert axis, since all could be for its experts.
@@ -209,7 +231,7 @@ def _learner_layer_work(
 ) -> int:
     """Returns the bytes that one of the learner's layers computes for each token in a row of `tokens`."""
     work = _layer_work(arch, BYTES[dtype], tensor, ATTENTION_SPREAD[platform], expert)
-    has_dense_attention = platform == "cpu" or (platform == "gpu" and dtype == "float32")
+    has_dense_attention = platform == "cpu" or (platform == "gpu" and not fits_cudnn(arch, dtype))
     if has_dense_attention:
         work += DENSE_SCORE_BUFFERS * FLOAT32_BYTES * tokens * arch.heads // tensor
     return work
@@ -219,4 +241,4 @@ def _head_norm_work(arch: Architecture, tensor: int) -> int:
     """Returns the bytes that the norms of a layer's queries and keys compute for each token, in float32."""
     if not any(parameter.row.key == "q_norm" for parameter in parameters(arch)):
         return 0
-    return HEAD_NORM_BUFFERS * FLOAT32_BYTES * (arch.heads + arch.kv_heads) * arch.head_size // tensor
+    return HEAD_NORM_BUFFERS * FLOAT32_BYTES * _widest_heads(arch) // tensor

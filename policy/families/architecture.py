@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from policy.families.config_file import LARGEST_SIZE, ConfigFile
@@ -70,9 +71,9 @@ class Architecture(ABC):
     def kind(self, layer: int) -> LayerKind:
         """Returns the kind of the layer with this number, which counts from 0."""
 
-    @property
-    def kinds(self) -> list[LayerKind]:
-        return [self.kind(layer) for layer in range(self.layers)]
+    @cached_property
+    def kinds(self) -> tuple[LayerKind, ...]:
+        return tuple(self.kind(layer) for layer in range(self.layers))
 
     @property
     def experts(self) -> Experts | None:

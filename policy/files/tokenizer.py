@@ -120,7 +120,8 @@ def _load(folder: Path, model: ModelSource, owner: str) -> tuple["PreTrainedToke
         reading = f"its tokenizer from config.json and {SETTINGS_FILE}"
         # An adapter's folder has no config.json, by which transformers also chooses the class.
         config = None if (folder / "config.json").exists() else AutoConfig.for_model(model.architecture.family)
-        rebuilt = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        # vLLM installs mistral-common, with which transformers would read a Mistral's tekken.json instead.
+        rebuilt = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)
         if stored is None or _is_faithful(rebuilt.backend_tokenizer, stored, model):
             return rebuilt, False
         # The class may supply these two where tokenizer_config.json does not.

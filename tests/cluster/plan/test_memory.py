@@ -5,9 +5,16 @@ import pytest
 
 from cluster.chips import CHIPS, GIB
 from cluster.plan.memory import checkpoint_memory, learner_memory, model_memory
+from learner.config import OptimizerConfig
+from learner.gradient import Program
+from learner.objective import GRPO
+from learner.programs import Programs
+from policy.attention import row_shape
 from policy.base.config import Lora
 from policy.base.errors import PacelineError
 from policy.families.known import KNOWN
+from policy.families.registry import read_architecture
+from policy.sharding import make_mesh
 from rollout.engines.limits import SamplerShape
 from rollout.engines.registry import engine_limits, make_engine
 from tests.plans import plan, tpus
@@ -95,6 +102,21 @@ def test_the_embedded_engines_arrays_are_counted_exactly(tiny, devices):
 def test_the_peak_is_near_the_compilers(model, fsdp, tensor, tokens, remat, reference, compiled_gib):
     options = {"fsdp": fsdp, "tensor": tensor, "tokens": tokens, "remat": remat, "reference": reference}
     assert learner_memory(KNOWN[model], "tpu", "bfloat16", **options).peak / GIB == pytest.approx(compiled_gib, rel=0.1)
+
+
+@pytest.mark.families
+def test_what_a_pattern_of_layers_adds_is_near_what_the_cpus_compiler_reports():
+    def estimated_and_compiled(layer_types):
+        sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 64, "vocab_size": 128, "sliding_window": 8}
+        arch = read_architecture({"model_type": "gemma3_text", "layer_types": layer_types} | sizes, "m")
+        mesh = make_mesh(jax.devices()[:1], 1)
+        program = Program(arch, mesh, "float32", row_shape("xla", 64, 64, 64), 1.0, GRPO, remat=True)
+        compiled = Programs(arch, mesh, "float32", OptimizerConfig(), None).lower_gradient(program).compile()
+        used = learner_memory(arch, "cpu", "float32", fsdp=1, tensor=1, tokens=64, remat=True, reference=False)
+        return used.activations, compiled.memory_analysis().temp_size_in_bytes
+
+    with_pattern, uniform = estimated_and_compiled(None), estimated_and_compiled(["full_attention"] * 26)
+    assert with_pattern[0] - uniform[0] == pytest.approx(with_pattern[1] - uniform[1], rel=0.2)
 
 
 def test_a_cache_that_holds_one_episode_but_would_not_start_vllm_is_refused():

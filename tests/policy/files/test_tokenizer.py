@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import tokenizers
@@ -11,7 +12,7 @@ from policy.base.errors import PacelineError
 from policy.files.source import find_model
 from policy.files.tokenizer import check_tokenizer, prepare_tokenizer, stop_tokens
 from tests.policy.files.folders import edit_json, exported
-from tests.tiny import END_OF_TURN, EOS, TEMPLATE
+from tests.tiny import END_OF_TURN, EOS, TEMPLATE, make_tokenizer
 
 TEXT = "The 12 geese and 345 hens of the farm.\nThe sum of 30 is 42."
 
@@ -98,3 +99,10 @@ def test_a_chat_template_from_elsewhere_ends_answers_and_is_exported(tiny, copy_
 def test_a_bad_chat_template_is_refused(tiny, value, message):
     with pytest.raises(PacelineError, match=f"^data.chat_template{message}"):
         prepare_tokenizer(find_model(str(tiny())), value)
+
+
+@pytest.mark.vllm
+def test_a_mistrals_own_format_is_ignored_although_vllm_can_read_it(tiny, tmp_path):
+    folder = shutil.copytree(tiny("mistral"), tmp_path / "model")
+    (folder / "tekken.json").write_text("{}")
+    assert prepare_tokenizer(find_model(str(folder)))[1].encode("ab") == make_tokenizer().encode("ab")
