@@ -15,7 +15,7 @@ from learner.packing import pack
 from learner.setup import LearnerSetup
 from policy.attention import Kernel, RowShape, Spans, choose_kernel, packed_attention, row_shape
 from policy.base.episodes import Episode, Group, Prompt
-from policy.decoder import Heads
+from policy.layer import Heads
 from policy.sharding import constrain, make_mesh, place, row_shards, sharding
 
 QUERIES_AT_ONCE = 256

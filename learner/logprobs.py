@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from policy.decoder import Hidden, cap_logits
+from policy.decoder import cap_logits
+from policy.layer import Hidden
 from policy.products import einsum
 from policy.sharding import constrain, row_shards
 

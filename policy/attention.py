@@ -19,9 +19,10 @@ from jaxtyping import Array, Bool, Int
 
 from policy.base.config import Dtype
 from policy.cudnn import CUDNN_ALIGNMENT, fits_cudnn
-from policy.decoder import Attend, Heads
+from policy.decoder_layer import Attend
 from policy.delta_rule import Lineage
 from policy.families.architecture import Architecture
+from policy.layer import Heads
 from policy.products import einsum
 from policy.sharding import row_axes
 

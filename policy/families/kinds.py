@@ -1,7 +1,7 @@
 """Describes the kinds of layer that families are built from, and the rows of parameters that each part has.
 
 A layer has a mixer, through which tokens see each other, and a feed-forward, which treats each token alone. These
-records hold only sizes and options, so the planner reads them without JAX. `policy/decoder.py` computes them.
+records hold only sizes and options, so the planner reads them without JAX. `policy/decoder_layer.py` computes them.
 """
 
 from dataclasses import dataclass, replace

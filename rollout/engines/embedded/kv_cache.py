@@ -14,9 +14,10 @@ from jaxtyping import Array, Float, Int
 
 from policy.attention import masked_attention
 from policy.base.config import Dtype
-from policy.decoder import Attend, Heads
+from policy.decoder_layer import Attend
 from policy.families.architecture import Architecture
 from policy.families.kinds import Attention, Mixer
+from policy.layer import Heads
 from policy.products import einsum
 from policy.sharding import sharding
 
