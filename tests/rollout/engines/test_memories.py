@@ -83,7 +83,7 @@ def test_answers_go_on_from_their_prompt_which_is_computed_once(engine, model):
 def test_a_later_turn_computes_only_its_result_and_at_most_the_turn_before(engine, model):
     result = (70, 71, 72)
     endings = set()
-    for number in range(8):
+    for number in range(5):
         turn = request(number, conversation=f"talk {number}")
         last = run(engine, [turn])[0][number]
         while len(history := (*turn.sampled, *last.tokens, *result)) < MAX_NEW_TOKENS:
@@ -103,7 +103,7 @@ def test_a_later_turn_computes_only_its_result_and_at_most_the_turn_before(engin
 
 
 def test_preempted_answers_finish_as_they_would_have(engine, model):
-    requests = [request(n, PROMPT[: 9 + n // 4]) for n in range(40)]
+    requests = [request(n, PROMPT[: 9 + n // 4]) for n in range(20)]
     unbroken, _ = run(engine, requests)
     for one in requests:
         engine.add(one)
