@@ -22,7 +22,16 @@ from tests.manifests import CAPACITIES, KINDS, cluster_spec, groups, objects, un
 from tests.runs import ROOT
 
 GKE = "cloud.google.com/"
-RECIPES = "llama3.1-8b-v7x", "llama3.1-8b-v7x-scale", "llama3.1-70b-v7x", "qwen3-4b-v6e"
+SNAPSHOT_GIB = {
+    "llama3.1-8b-v7x": 15,
+    "llama3.1-8b-v7x-scale": 15,
+    "llama3.1-70b-v7x": 131,
+    "qwen3-4b-v6e": 7.4,
+    "qwen3-30b-a3b-v7x": 56.8,
+    "qwen3.5-4b-v6e": 7.8,
+    "gemma3-4b-v6e": 7.2,
+}
+RECIPES = list(SNAPSHOT_GIB)
 POOLS = {
     "on-demand": {},
     "spot": {"gke-spot": "true"},
@@ -90,7 +99,7 @@ def test_kuberay(recipe, kind, capacity):
         store = int(group["rayStartParams"]["object-store-memory"]) / 2**30
         assert store < 0.95 * gib(shared) < gib(pod["containers"][0]["resources"]["requests"]["memory"])
         if group is spec["workerGroupSpecs"][-1]:
-            snapshot = {"8b": 15, "70b": 131, "4b": 7.4}[recipe.split("-")[1]]
+            snapshot = SNAPSHOT_GIB[recipe]
             assert 2 * snapshot < store < 2 * snapshot + 3
     if kind == "rayjob":
         job = workload["spec"]

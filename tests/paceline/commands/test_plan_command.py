@@ -35,6 +35,10 @@ def test_the_known_models_have_their_published_sizes():
         1_720_574_976,
         4_022_468_096,
         134_515_008,
+        30_532_122_624,
+        # These two are the language models alone.
+        4_205_751_296,
+        3_880_263_168,
     ]
 
 
