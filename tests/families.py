@@ -1,10 +1,12 @@
 """Has a tiny random model of each family, with the options that its real models' configs switch on."""
 
 import copy
+import json
 
 import torch
 import transformers
 
+from policy.families.registry import read_architecture
 from tests.tiny import BOS, END_OF_TURN, EOS, VOCAB, make_tokenizer
 
 WINDOW = 5
@@ -133,12 +135,15 @@ MODELS = {
 }
 
 
+def family_shape(name):
+    """Returns the named model's shape, read from the config.json that transformers would save."""
+    return read_architecture(json.loads(_config(name).to_json_string()), name)
+
+
 def write_family(folder, name, **changes):
     """Saves the named model. `changes` apply to its language model's config."""
     transformers.logging.disable_progress_bar()
-    arguments = copy.deepcopy(MODELS[name])
-    arguments.get("text_config", arguments).update(changes)
-    config = transformers.AutoConfig.for_model(**arguments)
+    config = _config(name, **changes)
     torch.manual_seed(0)
     model = _auto_class(config).from_config(config)
     deviation = 0.8 * config.get_text_config().hidden_size ** -0.5
@@ -171,6 +176,12 @@ def load_family(folder):
 def text_name(name):
     """Returns a snapshot's name for one of transformers' tensors."""
     return name.replace("language_model.", "")
+
+
+def _config(name, **changes):
+    arguments = copy.deepcopy(MODELS[name])
+    arguments.get("text_config", arguments).update(changes)
+    return transformers.AutoConfig.for_model(**arguments)
 
 
 def _auto_class(config):

@@ -11,16 +11,16 @@ from paceline.metrics.wandb import check_wandb
 from paceline.settings.config import Config
 from policy.base.errors import PacelineError
 
-GATED_PUBLISHERS = ("meta-llama/",)
-"""The publishers of those gated models whose shape paceline knows without the hub. For any other model, reading its
-config.json already tries the token."""
+GATED_PREFIXES = ("meta-llama/", "google/gemma-3-")
+"""These begin the names of the gated models whose shape paceline knows without the hub. For any other model, reading
+its config.json already tries the token."""
 
 
 def check_tokens(config: Config) -> str:
     """Returns which tokens are set. Raises if one that the run needs is not."""
     # A token from `hf auth login` stays on this machine. The driver passes only the variable on to other hosts.
     has_hub_token = bool(os.environ.get("HF_TOKEN") if has_cluster() else get_token())
-    if config.model.name.startswith(GATED_PUBLISHERS) and not has_hub_token:
+    if config.model.name.startswith(GATED_PREFIXES) and not has_hub_token:
         raise PacelineError(f"{config.model.name} is gated, and HF_TOKEN is not set.")
     found = "HF_TOKEN is set" if has_hub_token else "HF_TOKEN is not set, which public models and data do not need"
     if not config.wandb_project:

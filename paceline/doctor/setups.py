@@ -1,7 +1,5 @@
 """What the doctor tells the roles: the recipe's own settings, on a random model with only a few of its layers."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from actors.role_table import Setups
@@ -11,10 +9,9 @@ from learner.config import OptimizerConfig, RLConfig
 from learner.setup import LearnerSetup
 from paceline.settings.config import Config
 from policy.base.episodes import Prompt
-from policy.files.random_model import RandomModel
+from policy.files.random_model import RandomModel, with_few_layers
 from rollout.setup import Order, SamplerSetup, Sampling
 
-LAYERS = 2
 LEAST_ANSWER_TOKENS = 64
 """An answer must last several steps of the engine, so that a swap or a preemption can come in the middle."""
 LEAST_PROMPT_TOKENS = 8
@@ -32,7 +29,7 @@ def error_limit(plan: Plan) -> float:
 
 
 def setups_for(config: Config, workload: Workload, plan: Plan) -> Setups:
-    arch = replace(workload.arch, layers=min(LAYERS, workload.arch.layers))
+    arch = with_few_layers(workload.arch, config.model.name)
     lora = config.model.lora
     model = RandomModel(config.model.name, None, arch)
     answer = max(config.rollout.max_new_tokens, LEAST_ANSWER_TOKENS)

@@ -105,6 +105,13 @@ class Architecture(ABC):
             rows.append(Row("head", "lm_head.weight", "vocab hidden", (self.vocab, self.hidden)))
         return rows
 
+    def config_with_layers(self, config: dict[str, Any], layers: list[int]) -> dict[str, Any]:
+        """Returns the language model's `config`, changed so that it has only these layers, each of the kind it was."""
+        config = config | {"num_hidden_layers": len(layers)}
+        if config.get("layer_types"):
+            config["layer_types"] = config["layer_types"][: len(layers)]
+        return config
+
     @property
     def other_modules(self) -> tuple[str, ...]:
         """The modules whose tensors the files may hold, although the language model does not use them."""

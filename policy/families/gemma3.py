@@ -1,7 +1,7 @@
 """Gemma 3. Five layers in six have a sliding window and a RoPE of their own, and each layer has four norms."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from policy.families.architecture import MOST_LAYERS, Architecture, Multimodal, read_common
 from policy.families.config_file import ConfigFile
@@ -39,6 +39,9 @@ class Gemma(Architecture):
             *kind.feed_forward.rows(self.hidden),
             norm_row("mlp_output_norm", "post_feedforward_layernorm", self.hidden),
         ]
+
+    def config_with_layers(self, config: dict[str, Any], layers: list[int]) -> dict[str, Any]:
+        return config | {"num_hidden_layers": len(layers), "layer_types": [self.layer_types[one] for one in layers]}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ the MLP.
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from policy.families import gemma3
 from policy.families.architecture import Multimodal, read_common
@@ -150,6 +150,15 @@ class Gemma4(Gemma):
             ),
             norm_row("layer_projection_norm", "model.per_layer_projection_norm", self.layer_input_size),
         ]
+
+    def config_with_layers(self, config: dict[str, Any], layers: list[int]) -> dict[str, Any]:
+        config = super().config_with_layers(config, layers)
+        config["num_kv_shared_layers"] = sum(layer >= self.first_borrower for layer in layers)
+        if config.get("per_layer_config"):
+            full = next(sizes for sizes in config["per_layer_config"].values() if sizes)
+            types = enumerate(config["layer_types"])
+            config["per_layer_config"] = {str(layer): full for layer, layer_type in types if layer_type == FULL}
+        return config
 
     @property
     def other_modules(self) -> tuple[str, ...]:

@@ -55,6 +55,9 @@ class Qwen35(Architecture):
             return self.deltanet
         return Attention(self.heads, self.kv_heads, self.head_size, self.rope, qk_norm=True, output_gate=True)
 
+    def config_with_layers(self, config: dict[str, Any], layers: list[int]) -> dict[str, Any]:
+        return config | {"num_hidden_layers": len(layers), "layer_types": [self.layer_types[one] for one in layers]}
+
 
 @dataclass(frozen=True)
 class Qwen35Moe(Qwen35):

@@ -5,11 +5,12 @@ import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from policy.base.config import Dtype
 from policy.families.architecture import Architecture
 from policy.families.kinds import Attention
+from policy.families.registry import read_architecture
 from policy.files.source import ModelSource
 from policy.parameters import Parameter, parameters
 
@@ -27,14 +28,17 @@ class RandomModel(ModelSource):
         return Path(_config_folder(self.architecture).name)
 
 
-def as_config(arch: Architecture) -> dict[str, Any]:
-    """Returns the config.json that the shape was read from, cut down to the layers that the shape has."""
-    language_model = dict(arch.config.get("text_config") or {}) if arch.multimodal else dict(arch.config)
-    language_model["num_hidden_layers"] = arch.layers
-    if language_model.get("layer_types"):
-        language_model["layer_types"] = language_model["layer_types"][: arch.layers]
-    whole = arch.config | {"text_config": language_model} if arch.multimodal else language_model
-    return whole | arch.config_overrides
+def with_few_layers(arch: Architecture, name: str) -> Architecture:
+    """Returns the shape with one layer of each kind. If all are of one kind, it keeps two. `name` is for messages."""
+    # The last of each kind is kept, since a family may have a rule for its last layer.
+    last_of_kind = {kind: layer for layer, kind in enumerate(arch.kinds)}
+    layers = sorted(last_of_kind.values())
+    if len(layers) == 1 and arch.layers > 1:
+        layers.insert(0, 0)
+    if not arch.multimodal:
+        return read_architecture(arch.config_with_layers(arch.config, layers), name)
+    language_model = arch.config_with_layers(arch.config.get("text_config") or {}, layers)
+    return read_architecture(arch.config | {"text_config": language_model}, name)
 
 
 def random_weights(arch: Architecture, mesh: "jax.sharding.Mesh", dtype: Dtype) -> dict[str, "jax.Array"]:
@@ -74,5 +78,5 @@ def random_weights(arch: Architecture, mesh: "jax.sharding.Mesh", dtype: Dtype) 
 def _config_folder(arch: Architecture) -> tempfile.TemporaryDirectory[str]:
     """Writes config.json to a temporary folder, which the cache keeps for as long as the process lives."""
     folder = tempfile.TemporaryDirectory(prefix="paceline-")
-    Path(folder.name, "config.json").write_text(json.dumps(as_config(arch)))
+    Path(folder.name, "config.json").write_text(json.dumps(arch.config | arch.config_overrides))
     return folder

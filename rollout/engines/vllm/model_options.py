@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from policy.families.architecture import Architecture
-from policy.files.random_model import as_config
 from policy.files.source import ModelSource
 from rollout.engines.vllm.cache_size import attention_layers, keeps_every_token
 from rollout.engines.vllm.limits import runs_on_torchax
@@ -43,9 +42,7 @@ def model_options(model: ModelSource) -> Iterator[dict[str, Any]]:
 
 def language_model_config(arch: Architecture) -> dict[str, Any]:
     """Returns a config.json for the language model alone."""
-    config = as_config(arch)
-    if arch.multimodal:
-        config = config["text_config"]
+    config = (arch.config.get("text_config") or {}) if arch.multimodal else arch.config
     if scale := attention_layers(arch)[0].position_scale:
         # vLLM looks for Ministral 3's scaling only where Mistral's own format has it, and otherwise leaves it out.
         config = config | {

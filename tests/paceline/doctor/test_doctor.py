@@ -8,6 +8,7 @@ import pytest
 
 from paceline.doctor.findings import CHECKS
 from tests.fakes import driver
+from tests.families import MODELS
 from tests.hosts import Machines, tpu_variables
 from tests.paceline.doctor.faults import Broken
 
@@ -86,6 +87,14 @@ def test_it_passes_with_a_gang_and_a_host_for_samplers(doctor):
     layout = "rollout.engine=jax", "rollout.tensor_parallel=4", "learner.tensor_parallel=2", "rl.kl_weight=0.1"
     assert_passed(record := doctor(*shape, *layout))
     assert "over the learner's 8 devices" in record["printed"]
+
+
+@pytest.mark.cluster
+def test_it_passes_with_experts_and_with_attention_that_comes_only_in_the_fourth_layer(doctor):
+    config = MODELS["qwen3.5-moe"] | {"num_hidden_layers": 8, "layer_types": None, "architectures": None}
+    assert_passed(record := doctor(*FUSED, config=config))
+    assert (record["layers_tried"], record["layers"]) == (2, 8)
+    assert "xla is 0.0e+00 from" not in record["printed"]
 
 
 @pytest.mark.vllm

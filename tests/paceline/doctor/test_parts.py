@@ -1,3 +1,4 @@
+import copy
 import json
 from dataclasses import replace
 
@@ -12,7 +13,9 @@ from paceline.doctor.credentials import check_tokens
 from policy import attention
 from policy.families.known import KNOWN
 from policy.families.registry import read_architecture
-from policy.files.random_model import RandomModel
+from policy.files.random_model import RandomModel, with_few_layers
+from rollout.engines.vllm.model_options import language_model_config
+from tests.families import MODELS, WINDOW, family_shape
 from tests.plans import LLAMA
 
 
@@ -24,8 +27,19 @@ def test_a_random_models_config_is_read_back_as_its_shape(name):
     assert read_architecture(transformers.AutoConfig.from_pretrained(folder).to_dict(), name) == KNOWN[name]
 
 
-def test_a_gated_model_needs_the_variable_on_a_cluster(monkeypatch):
-    config = load_config("llama3.1-8b-v7x")
+@pytest.mark.parametrize("name", [*KNOWN, *MODELS])
+def test_the_trial_model_keeps_every_kind_of_layer(name):
+    whole = KNOWN[name] if name in KNOWN else family_shape(name)
+    trial = with_few_layers(whole, name)
+    assert set(trial.kinds) == set(whole.kinds) and trial.layers == max(2, len(set(whole.kinds)))
+    assert (trial.tied, trial.multimodal) == (whole.tied, whole.multimodal)
+    for_vllm = transformers.AutoConfig.for_model(**copy.deepcopy(language_model_config(trial)))
+    assert read_architecture(for_vllm.to_dict(), name).kinds == trial.kinds
+
+
+@pytest.mark.parametrize("recipe", ["llama3.1-8b-v7x", "gemma3-4b-v6e"])
+def test_a_gated_model_needs_the_variable_on_a_cluster(monkeypatch, recipe):
+    config = load_config(recipe)
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     monkeypatch.delenv("HF_TOKEN", raising=False)
     with pytest.raises(PacelineError, match="is gated, and HF_TOKEN is not set"):
@@ -44,3 +58,23 @@ def test_the_kernel_check_passes_splash_and_fails_it_with_too_narrow_a_band(monk
     monkeypatch.setattr(attention, "_splash", lambda shape, *rest: splash(replace(shape, longest=190), *rest))
     # Another seed, so that it is compiled again.
     assert attention_error(replace(setup, seed=1), jax.devices()[:1])[1] > 0.05
+
+
+@pytest.mark.parametrize("broken_head_size", [16, 32], ids=["sliding", "full"])
+def test_the_kernel_check_tries_every_kind_of_attention(monkeypatch, broken_head_size):
+    model = RandomModel("m", None, family_shape("gemma4-experts"))
+    setup = LearnerSetup(model, "float32", max_new_tokens=8, longest_episode=24, micro_batch_tokens=32)
+    assert attention_error(setup, jax.devices()[:1])[1] < 1e-4
+
+    def with_a_wrong_window(*arguments):
+        attend = attention.packed_attention(*arguments)
+
+        def attend_wrongly(q, k, v, cache, window):
+            if q.shape[-1] == broken_head_size:
+                window = None if window else WINDOW
+            return attend(q, k, v, cache, window)
+
+        return attend_wrongly
+
+    monkeypatch.setattr("learner.kernel_check.packed_attention", with_a_wrong_window)
+    assert attention_error(replace(setup, seed=broken_head_size), jax.devices()[:1])[1] > 0.05
