@@ -7,7 +7,7 @@ from policy.families.architecture import Architecture
 from policy.families.kinds import Attention, DeltaNet
 from policy.parameters import elements, parameters
 from rollout.config import RolloutConfig
-from rollout.engines.embedded.tiling import PAGE_SIZE, PAUSED_CACHES, PREFILL_CHUNK, choose_tiling
+from rollout.engines.embedded.tiling import PAGE_SIZE, PAUSED_CACHES, PREFILL_CHUNK, Tiling, choose_tiling
 from rollout.engines.limits import CacheBudget, EngineMemory, KvCache, SamplerShape
 
 BYTES_PER_SCORE = 2 * 4
@@ -52,32 +52,39 @@ class EmbeddedLimits:
 
     def paused_bytes(self, shape: SamplerShape, samplers: int, conversations: int, on_cpu: bool) -> int:
         page = min(PAGE_SIZE, shape.max_new_tokens)
+        prompts = math.ceil(conversations / shape.group_size)
         answer_pages = conversations * math.ceil(shape.max_new_tokens / page)
-        prompt_pages = math.ceil(conversations / shape.group_size) * math.ceil(shape.longest_prompt / page)
-        tokens = page * (answer_pages + prompt_pages)
+        tokens = page * (answer_pages + prompts * math.ceil(shape.longest_prompt / page))
+        sequences = conversations + prompts
         if not on_cpu:
             tokens = min(tokens, samplers * PAUSED_CACHES * shape.episodes * shape.max_new_tokens)
-        arch = shape.arch
-        # The values are as large as the keys.
-        return 2 * tokens * arch.layers * arch.kv_heads * arch.head_size * shape.element_bytes
+            sequences = min(sequences, samplers * PAUSED_CACHES * _tiling(shape).memory_rows)
+        return _held_bytes(shape, tokens, sequences)
 
     def choose_cache(self, shape: SamplerShape, budget: CacheBudget, settings: RolloutConfig) -> KvCache:
         return KvCache(_cache_bytes(shape), shape.episodes)
 
 
+def _tiling(shape: SamplerShape) -> Tiling:
+    """Returns an accelerator's tiling. Its numbers of slots and of prompts are the same on every platform."""
+    return choose_tiling(False, shape.episodes, shape.group_size, shape.longest_prompt, shape.max_new_tokens)
+
+
 def _cache_bytes(shape: SamplerShape) -> int:
-    arch = shape.arch
-    # The number of prompts in the cache is the same on every platform.
-    tiling = choose_tiling(False, shape.episodes, shape.group_size, shape.longest_prompt, shape.max_new_tokens)
+    tiling = _tiling(shape)
     prompt_tokens = tiling.prompts * shape.longest_prompt
     answer_tokens = tiling.slots * shape.max_new_tokens
     # The engine has one more row, as long as an episode, in which it prefills.
-    tokens = prompt_tokens + answer_tokens + shape.longest_episode
-    mixers = [kind.mixer for kind in arch.kinds]
+    return _held_bytes(shape, prompt_tokens + answer_tokens + shape.longest_episode, tiling.memory_rows)
+
+
+def _held_bytes(shape: SamplerShape, tokens: int, sequences: int) -> int:
+    """Returns a device's share of the keys and values of so many tokens, and of the memories of so many sequences."""
+    mixers = [kind.mixer for kind in shape.arch.kinds]
     per_token = sum(_key_elements(mixer, shape.devices) for mixer in mixers if isinstance(mixer, Attention))
-    per_row = sum(_memory_bytes(mixer, shape) for mixer in mixers if isinstance(mixer, DeltaNet))
+    per_sequence = sum(_memory_bytes(mixer, shape) for mixer in mixers if isinstance(mixer, DeltaNet))
     # The values are as large as the keys.
-    return 2 * tokens * per_token * shape.element_bytes + tiling.memory_rows * per_row
+    return 2 * tokens * per_token * shape.element_bytes + sequences * per_sequence
 
 
 def _memory_bytes(deltanet: DeltaNet, shape: SamplerShape) -> int:

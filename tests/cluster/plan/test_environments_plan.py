@@ -10,6 +10,7 @@ from cluster.plan.description import as_record, as_text
 from paceline import PacelineError, load_config
 from paceline.doctor.setups import setups_for
 from paceline.driver.planning import paper_workload, plan_for_chips, rescaled
+from tests.families import family_shape
 from tests.plans import LAPTOP, LLAMA, plan, tpus, workload
 
 TOOLS = "env.tools=python"
@@ -43,6 +44,17 @@ def test_paused_conversations_count_as_host_memory(nodes, engine, tokens):
     settings = *BATCH, *sizes, f"rollout.engine={engine}"
     added = plan(nodes, TOOLS, *settings).needs[0].memory - plan(nodes, *settings).needs[0].memory
     assert added == tokens * TOKEN_BYTES
+
+
+@pytest.mark.parametrize(
+    ("nodes", "tokens", "sequences"), [(V7X, 2 * 2 * 16 * 256, 2 * 2 * 34), (LAPTOP, 327_680, 1152)]
+)
+def test_a_paused_conversation_has_keys_in_some_layers_and_memories_in_the_others(nodes, tokens, sequences):
+    sizes = "rollout.concurrent_episodes=16", "rollout.max_new_tokens=256", "model.dtype=bfloat16"
+    settings, arch = (*BATCH, *sizes, "rollout.engine=jax"), family_shape("qwen3.5-multimodal")
+    with_tools, without = (plan(nodes, *settings, *tools, arch=arch).needs[0].memory for tools in ([TOOLS], []))
+    keys_and_values, convolution, state = 2 * 2 * 16 * 2, 3 * 80 * 2, 4 * 8 * 12 * 4
+    assert with_tools - without == 2 * (tokens * keys_and_values + sequences * (convolution + state))
 
 
 def test_with_a_factory_the_remedy_may_be_shorter_prompts():
