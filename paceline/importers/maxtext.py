@@ -24,7 +24,21 @@ MODELS = {
     **{f"llama3.1-{n}b{kind}": f"meta-llama/Llama-3.1-{n}B{kind}" for n in (8, 70, 405) for kind in ("", "-Instruct")},
     **{f"qwen2.5-{n}b": f"Qwen/Qwen2.5-{n}B-Instruct" for n in (1.5, 7, 14)},
     **{f"qwen3-{n}b": f"Qwen/Qwen3-{n}B" for n in (0.6, 1.7, 4, 8, 14, 32)},
+    "qwen3-30b-a3b": "Qwen/Qwen3-30B-A3B-Thinking-2507",
+    "qwen3-30b-a3b-base": "Qwen/Qwen3-30B-A3B-Base",
+    "qwen3-235b-a22b": "Qwen/Qwen3-235B-A22B-Thinking-2507",
+    "qwen3-480b-a35b": "Qwen/Qwen3-Coder-480B-A35B-Instruct",
+    "qwen3.5-35b-a3b": "Qwen/Qwen3.5-35B-A3B",
+    "qwen3.5-397b-a17b": "Qwen/Qwen3.5-397B-A17B",
+    **{f"gemma3-{n}b": f"google/gemma-3-{n}b-it" for n in (4, 12, 27)},
+    **{f"gemma4-e{n}b": f"google/gemma-4-E{n}B-it" for n in (2, 4)},
+    "gemma4-26b": "google/gemma-4-26b-a4b-it",
+    "gemma4-31b": "google/gemma-4-31b-it",
+    "mistral-7b": "mistralai/Mistral-7B-v0.1",
 }
+"""The model on the hub that MaxText takes for each `model_name`."""
+UNREADABLE_CHECKPOINTS = re.compile(r"llama(?!3\.1)|qwen|gemma|mistral")
+"""MaxText orders the other Llamas' heads in another way than Llama 3.1's, which the checkpoint does not record."""
 AGGREGATIONS = {
     "sequence-mean-token-mean": "sequence_mean",
     "sequence-mean": "sequence_mean",
@@ -100,15 +114,15 @@ def _translate_model(maxtext: Translation) -> None:
 def _check_checkpoint(maxtext: Translation) -> None:
     name = maxtext["model_name"]
     weights = maxtext["load_parameters_path"]
-    # MaxText orders the other Llamas' heads in another way, which the checkpoint does not record.
-    if not (weights and re.match(r"llama(?!3\.1)", name or "")):
+    if not (weights and UNREADABLE_CHECKPOINTS.match(name or "")):
         return
     if (is_remote(weights) or os.path.isdir(os.path.expanduser(weights))) and find_checkpoint(
         os.path.expanduser(weights)
     ):
         maxtext.objections.append(
             f"Of MaxText's checkpoints only Llama 3.1's can be read, and model_name is {name}. "
-            "Convert it to a Hugging Face folder."
+            "Convert it to a Hugging Face folder. If it holds the published weights unchanged, leave "
+            "load_parameters_path out instead."
         )
 
 

@@ -142,7 +142,7 @@ def _table_key(key: str) -> str:
         key = RENAMED[key]
     key = key.removeprefix("rl.")
     for prefix in PREFIXES:
-        if key.startswith(prefix):
+        if key.startswith(prefix) and key not in KEYS:
             return f"{prefix}*"
     return key
 

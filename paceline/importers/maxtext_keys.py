@@ -21,8 +21,11 @@ PREFIXES = (
     "grain_",
     "elastic_",
     "managed_mldiagnostics_",
+    "wi_tile_",
+    "wo_tile_",
+    "ragged_gather_",
 )
-"""All keys that begin with one of these have a single row in the table, such as `ici_*`."""
+"""The keys that begin with one of these share a row in the table, such as `ici_*`, unless they have their own."""
 
 TASK: Table = computed(
     "The tags of the prompt and the rewards",
@@ -107,7 +110,7 @@ KEYS: Table = (
         "`cluster.*` says who gets which chips",
         """logical_axis_rules override_logical_axis_rules hardware allow_split_physical_axes ici_* dcn_* mesh_axes
         data_sharding shard_mode sharding_tolerance shard_optimizer_over_data num_slices subslice_shape
-        enable_single_controller use_pathways_reshard enable_expert_parallel inference_replicas
+        enable_single_controller use_pathways_reshard inference_replicas
         inference_devices_per_replica inference_rollouts jax_distributed_initialization_timeout""",
         trainer_devices_fraction=0.5,
         sampler_devices_fraction=0.5,
@@ -116,15 +119,27 @@ KEYS: Table = (
         num_trainer_slices=-1,
         num_samplers_slices=-1,
         rollout_data_parallelism=-1,
-        rollout_expert_parallelism=1,
         skip_jax_distributed_system=True,
+    )
+    | no_effect(
+        "`learner.expert_parallel` divides the experts among the learner's devices",
+        """ici_expert_parallelism dcn_expert_parallelism shard_exp_on_fsdp use_2d_fsdp_sharding use_ring_of_experts
+        moe_fsdp_use_two_stage_all_gather moe_dispatch_no_expert_sharding""",
+    )
+    | no_effect(
+        "Each of a sampler's devices holds a slice of every expert",
+        "enable_expert_parallel",
+        rollout_expert_parallelism=1,
+    )
+    | no_effect(
+        "The learner replays the sampler's experts unless `learner.replay_routing=false`", "return_routed_experts"
     )
     | no_effect(
         "Episodes are packed, and the plan chooses micro-batches, attention and remat",
         """max_seq_token_per_tpu per_device_batch_size attention remat_policy decoder_layer_input query_proj key_proj
         value_proj optimizer_memory_host_offload num_vocab_tiling sa_* local_sa_* use_tokamax_splash
         use_jax_splash use_splash_scheduler context mlpwi mlpwi_0 mlpwi_1 mlpwo qkv_proj out_proj attention_out
-        parameter_memory_host_offload packing max_segments_per_seq""",
+        parameter_memory_host_offload packing max_segments_per_seq moe_mlpwi_0 moe_mlpwi_1 moe_mlpwo""",
         train_micro_batch_size=-1,
         rollout_micro_batch_size=-1,
     )
@@ -132,21 +147,24 @@ KEYS: Table = (
         "The plan sets vLLM up",
         """kv_cache_buffer hbm_utilization_vllm swap_space_vllm_gb enable_dp_attention max_num_batched_tokens
         async_scheduling enable_prefix_caching max_concurrency vllm_block_size vllm_hf_overrides vllm_additional_config
-        vllm_load_format return_routed_experts reshard_chunk_size free_kv_cache_during_weight_sync
+        vllm_load_format reshard_chunk_size free_kv_cache_during_weight_sync
         gc_collect_after_weight_sync vllm_hf_config_path use_standalone_converter use_weight_converter
         weight_sync_debug log_weight_sync_time return_log_prob""",
     )
     | no_effect(
         "It chooses among MaxText's own implementations of the model",
         """enable_nnx pure_nnx pure_nnx_decoder shardy use_iota_embed fused_qkv fused_mlp megablox sparse_matmul
-        use_custom_sort_vjp prefuse_moe_weights param_scan_axis""",
+        use_custom_sort_vjp prefuse_moe_weights param_scan_axis use_tokamax_gmm use_gmm_v2 merge_gating_gmm
+        wi_tile_* wo_tile_* use_ragged_sort ragged_gather_* num_moe_token_chunks num_moe_emb_chunks moe_chunk_barrier
+        gdn_chunk_size""",
     )
     | no_effect("There is no dropout", "enable_dropout")
     | no_effect("Compiled programs are cached beside the runs", "jax_cache_dir")
     | no_effect(
         "Master weights are float32; `model.dtype` is for compute",
         """dtype mu_dtype grad_dtype matmul_precision
-        activations_in_float32 float32_logits float32_qk_product logits_dot_in_fp32 cast_logits_to_fp32""",
+        activations_in_float32 float32_logits float32_qk_product logits_dot_in_fp32 cast_logits_to_fp32
+        float32_gate_logits float32_weight_sum""",
         weight_dtype="bfloat16",
     )
     | no_effect(
@@ -172,7 +190,8 @@ KEYS: Table = (
     | no_effect(
         "MaxText's RL trainer does not read it either",
         """adam_eps adam_eps_root opt_type gradient_accumulation_steps lr_schedule_type learning_rate_final_fraction
-        eval_steps enable_data_shuffling dataset_type dataset_path hf_path hf_name hf_data_dir hf_eval_split grain_*""",
+        eval_steps enable_data_shuffling dataset_type dataset_path hf_path hf_name hf_data_dir hf_eval_split grain_*
+        load_balance_loss_weight""",
         reward_ratio_guess_to_answer_high=0.0,
         reward_ratio_guess_to_answer_low=0.0,
     )
@@ -194,6 +213,7 @@ KEYS: Table = (
         managed_mldiagnostics=False,
         **{"managed_mldiagnostics_*": None},
     )
+    | unsupported("No token is ever dropped by an expert", capacity_factor=-1.0, ragged_buffer_factor=-1.0)
     | unsupported("No compiled program is written out", **{"dump_*": None})
     | unsupported(
         "After a failure, the run resumes from an ordinary checkpoint",
@@ -212,8 +232,16 @@ KEYS: Table = (
         base_num_kv_heads=None,
         base_num_decoder_layers=None,
         head_dim=None,
+        num_experts=None,
+        num_experts_per_tok=None,
+        base_moe_mlp_dim=None,
+        shared_experts=None,
+        norm_topk_prob=None,
+        sliding_window_size=None,
     )
     | refused("The architecture is that of `config.json`", override_model_config=False)
+    | refused("The router always chooses the experts", use_random_routing=False)
+    | refused("Only the language model is trained, on text", use_multimodal=False)
     | refused("There is no dropout", dropout_rate=0.0)
     | refused("paceline trains only unquantised models", quantization=None, quantize_kvcache=False)
     | refused("MaxText's optimizer state is not read", load_full_state_path=None)

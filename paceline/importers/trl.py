@@ -97,6 +97,8 @@ def _translate_objective(trl: Translation, processes: int | None) -> None:
         trl.set("rl.clip_high", high, "epsilon_high")
     if trl["beta"]:
         trl.set("rl.kl_times_ratio", trl["use_bias_correction_kl"], "use_bias_correction_kl")
+    if trl["router_aux_loss_coef"] is None:
+        trl.differences.append("A mixture of experts gets no load-balancing loss; TRL adds the one in its config.json.")
 
 
 def _translate_optimizer(trl: Translation, updates_per_step: int) -> None:
@@ -125,6 +127,7 @@ def _translate_model(trl: Translation) -> None:
             )
         trl.set("model.lora_rank", trl.positive("lora_r"), "lora_r")
         trl.set("model.lora_alpha", trl["lora_alpha"], "lora_alpha")
+        trl.differences.append("LoRA adapts the projections of Qwen3.5's DeltaNet too, but no router or routed expert.")
 
 
 def _refuse_what_would_be_lost(trl: Translation) -> None:

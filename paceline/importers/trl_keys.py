@@ -83,7 +83,7 @@ KEYS: Table = (
         "It belongs to an option that is unsupported",
         """sapo_temperature_pos sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
         entropy_target entropy_coef_delta entropy_coef_min entropy_coef_max ref_model_sync_steps
-        ref_model_mixup_alpha router_aux_loss_coef bnb_4bit_quant_type
+        ref_model_mixup_alpha bnb_4bit_quant_type
         use_bnb_nested_quant bnb_4bit_quant_storage optim_target_modules metric_for_best_model greater_is_better
         cosine_min_value_wrong cosine_max_value_wrong cosine_min_value_correct cosine_max_value_correct cosine_max_len
         repetition_n_grams repetition_max_penalty max_completion_len soft_punish_cache code_language code_provider
@@ -141,6 +141,7 @@ KEYS: Table = (
     | unsupported("No variable is set; set those that your rewards need in the environment", env=None)
     | unsupported("There are no callbacks", callbacks=None, benchmarks=None)
     | unsupported("The adapters have no dropout", lora_dropout=None)
+    | unsupported("A mixture of experts is trained without a load-balancing loss", router_aux_loss_coef=None)
     | unsupported("A model's own code is never run", trust_remote_code=False)
     | unsupported("`seed` shuffles the rows", data_seed=None)
     | unsupported("`eval.every` counts from the first step", eval_delay=None)

@@ -55,8 +55,8 @@ def locate_leaves(folder: "epath.Path", arch: Architecture) -> dict[str, list[Le
 
     if arch.family != "llama":
         raise PacelineError(
-            f"model.weights={folder} is a MaxText checkpoint, and only a Llama's can be read. Convert it to a "
-            "Hugging Face folder with MaxText."
+            f"model.weights={folder} is a MaxText checkpoint, and only a Llama's can be read. This model is a "
+            f"{arch.family}, so convert the checkpoint to a Hugging Face folder with MaxText."
         )
     try:
         tree = flatten_dict(ocp.PyTreeCheckpointHandler().metadata(folder).tree)

@@ -125,7 +125,9 @@ def test_file_then_environment_then_arguments_and_our_own_keys_last(tmp_path, mo
     ("argument", "message"),
     [
         ("batch_sise=2", "Did you mean batch_size?"),
-        ("model_name=gemma3-4b", "needs tokenizer_path"),
+        ("model_name=gpt-oss-20b", "needs tokenizer_path"),
+        ("use_random_routing=true", "use_random_routing is unsupported"),
+        ("use_multimodal=true", "Only the language model is trained"),
         ("max_target_length=256", "leaves no room"),
         ("reward_functions=f", "go together"),
         ("loss_algo=ppo", "paceline has only grpo, gspo-token"),
@@ -159,12 +161,27 @@ def test_the_tag_rewards_and_evaluation_figures(completion, scores):
     assert [call_reward(code, [arguments], 1, 9, config.compat)[0].values[0] for code in functions] == scores
 
 
-def test_another_llamas_checkpoint_is_refused_and_its_hugging_face_folder_is_not(tmp_path):
-    arguments = "model_name=llama2-7b", "tokenizer_path=t", f"load_parameters_path={tmp_path}"
+@pytest.mark.parametrize("name", ["llama2-7b", "qwen3-30b-a3b", "qwen3.5-35b-a3b", "gemma4-e4b", "mistral-7b"])
+def test_another_models_checkpoint_is_refused_and_its_hugging_face_folder_is_not(tmp_path, name):
+    arguments = f"model_name={name}", "tokenizer_path=t", f"load_parameters_path={tmp_path}"
     assert typed(*arguments).model.weights == str(tmp_path)
     (tmp_path / "_METADATA").touch()
-    with pytest.raises(PacelineError, match=r"only Llama 3\.1's"):
+    with pytest.raises(PacelineError, match=rf"only Llama 3\.1's can be read, and model_name is {name}"):
         typed(*arguments)
+
+
+def test_a_mixture_of_experts_is_known_by_name_and_its_keys_are_explained(caplog):
+    keys = "ici_expert_parallelism=4", "ici_fsdp_parallelism=2", "wi_tile_fwd_mlp_dim=512", "use_tokamax_gmm=true"
+    assert typed("model_name=qwen3-30b-a3b-base", *keys).model.name == "Qwen/Qwen3-30B-A3B-Base"
+    (notice,) = caplog.messages
+    assert "ici_expert_parallelism: learner.expert_parallel divides" in notice.replace("`", "")
+    assert "ici_*" in notice and "wi_tile_*" in notice
+
+
+def test_maxtexts_gemma_is_planned():
+    hardware = "cluster.accelerator=v6e", "cluster.topology=4x4"
+    result = CliRunner().invoke(app, ["plan", STOCK, "model_name=gemma3-4b", *hardware])
+    assert result.exit_code == 0 and "google/gemma-3-4b-it, 3.88B parameters" in result.stdout, result.output
 
 
 def test_a_token_from_the_environment_template_keywords_and_tmvp_config(tiny, tmp_path, monkeypatch):

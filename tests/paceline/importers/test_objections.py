@@ -42,7 +42,7 @@ def test_every_kind_of_objection_to_trl_comes_in_one_message(converted):
 
 
 def test_every_kind_of_objection_to_maxtext_comes_in_one_message():
-    command = "model_name=gemma3-4b batch_sise=2 quantization=int8 loss_algo=ppo data_template_path=gone.json "
+    command = "model_name=gpt-oss-20b batch_sise=2 quantization=int8 loss_algo=ppo data_template_path=gone.json "
     command += "num_generations=1 stop_strings=[a rollout.engin=jax"
     assert objections(load_config, *command.split()).startswith("The settings have 8 problems:")
 
@@ -148,6 +148,8 @@ def test_output_dir_is_the_runs_folder_unless_it_holds_something_else(tmp_path, 
         ("trl", "report_to", "mlflow", "tensorboard"),
         ("trl", "resume_from_checkpoint", "out/checkpoint-5", "true"),
         ("trl", "vllm_importance_sampling_correction", "false", "true"),
+        ("trl", "router_aux_loss_coef", "0.001", "0.0"),
+        ("maxtext", "capacity_factor", "1.25", "-1"),
         ("maxtext", "decode_sampling_top_k", "50", "-1"),
         ("maxtext", "use_vertex_tensorboard", "true", "false"),
     ],
@@ -155,6 +157,11 @@ def test_output_dir_is_the_runs_folder_unless_it_holds_something_else(tmp_path, 
 def test_a_key_that_asks_for_what_paceline_lacks_is_called_unsupported(converted, trainer, key, asking, harmless):
     assert f"# Unsupported:\n#   {key}:" in converted(f"{key}: {asking}", trainer)[0]
     assert f"# Without effect here:\n#   {key}:" in converted(f"{key}: {harmless}", trainer)[0]
+
+
+def test_trls_default_for_the_load_balancing_loss_is_named_as_a_difference(converted):
+    assert "TRL adds the one in its config.json" in converted("beta: 0")[0]
+    assert "load-balancing" not in converted("router_aux_loss_coef: 0")[0]
 
 
 def test_maxtexts_own_machinery_has_no_effect(converted):

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from policy.base.errors import PacelineError
-from policy.files.source import find_model, with_weights
+from policy.files.source import ModelSource, find_model, with_weights
+from tests.families import MODELS, family_shape
 from tests.storage import upload
 from tests.tiny import make_learner, reference_model
 
@@ -59,10 +60,16 @@ def test_the_rl_trainers_own_tree_in_a_bucket(written, tmp_path, bucket):
         ({"layers": 4}, "layers_3/pre_self_attention_layer_norm/scale is missing"),
         ({"layers": 2}, "layers_2/.* is left over"),
         ({"mlp": 48}, r"wi_0/kernel has shape \(16, 24\), and \(16, 48\) is needed"),
-        ({"family": "qwen2"}, "only a Llama's can be read"),
     ],
 )
 def test_another_models_checkpoint_is_refused(written, change, message):
     model = find_model(str(written / "original"))
     with pytest.raises(PacelineError, match=message):
         with_weights(replace(model, architecture=replace(model.architecture, **change)), str(written / "unscanned"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_another_familys_checkpoint_is_refused_by_name(written, name):
+    arch = family_shape(name)
+    with pytest.raises(PacelineError, match=f"only a Llama's can be read. This model is a {arch.family},"):
+        with_weights(ModelSource(name, None, arch), str(written / "unscanned"))
