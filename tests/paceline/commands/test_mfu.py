@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,6 +12,7 @@ from paceline.cli import app
 from paceline.metrics.utilisation import FlopsMeter, forward_passes
 from policy.files.source import find_model
 from policy.flops import forward_flops
+from tests.families import load_family, write_family
 from tests.tiny import random_groups
 
 SAMPLE = """--model meta-llama/Llama-3.1-8B-Instruct --prompts 1 --group-size 2 --prompt-tokens 256 --answer-tokens 768
@@ -30,6 +32,27 @@ def test_flops_are_those_that_pytorch_counts(tiny, family):
     # PyTorch multiplies the masked half of attention too.
     expected = counted["aten.mm"] + counted["aten.bmm"] * 101 / 200
     assert forward_flops(find_model(str(tiny(family))).architecture, 30, [71]) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "gemma4-experts", "gemma4-small"])
+def test_the_products_with_weights_are_those_that_pytorch_counts_for_the_chosen_experts(tmp_path, name):
+    model = load_family(write_family(tmp_path, name))
+    # This runs each expert on its own tokens, with plain products.
+    model.set_experts_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(input_ids=torch.arange(100)[None], logits_to_keep=71)
+    arch = find_model(str(tmp_path)).architecture
+    attention = sum(kind.mixer.mixing_flops(100) for kind in arch.kinds)
+    assert forward_flops(arch, 30, [71]) - attention == counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+
+
+def test_both_figures_for_a_mixture_of_experts_are_near_those_of_a_dense_model_of_its_active_size():
+    def rates(model):
+        lines = mfu(*SAMPLE, "--model", model, "--accelerator", "v7x").stdout.splitlines()[1:]
+        return np.array([float(line.split()[-3]) for line in lines])
+
+    # Of its 30.5B parameters 3.35B are active, and the dense model has 4.02B.
+    np.testing.assert_allclose(rates("Qwen/Qwen3-30B-A3B") / rates("Qwen/Qwen3-4B"), 3.35 / 4.02, rtol=0.1)
 
 
 def test_a_prompt_counts_once_and_what_the_learner_skips_not_at_all(tiny):
