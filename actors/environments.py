@@ -1,6 +1,7 @@
 """Hands tickets to the environment actors, and keeps the number of open episodes within its limits."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -30,6 +31,8 @@ class Environments:
     def __init__(self, pool: Pool[EnvironmentActor]) -> None:
         self.loads: WeakKeyDictionary[Environment, int] = WeakKeyDictionary()
         """The number of episodes that each actor has open."""
+        self._allowed: WeakKeyDictionary[Environment, int] = WeakKeyDictionary()
+        """How many instances each actor has been told that it may keep."""
         self._pool = pool
         self._setup: EnvironmentSetup = pool.role.setup
 
@@ -56,6 +59,8 @@ class Environments:
 
     async def play(self, actor: Environment, order: Order, sampler: Sampler, steps_done: int) -> Group:
         """Has the actor play the order's episodes against the sampler. It raises `Lost` if either of them is."""
+        if self._setup.env.concurrent_episodes != "auto":
+            await self._divide_instances()
         group = await actor.call(EnvironmentActor.play, order, sampler.handle, steps_done)
         if group is None:
             await sampler.call(SamplerActor.check)
@@ -67,6 +72,16 @@ class Environments:
         """Lets the idle actors end their processes. A busy one is not waited for, and is killed later."""
         idle = [actor for actor in self._pool.ready if not self.load_of(actor)]
         await asyncio.gather(*(actor.call(EnvironmentActor.close) for actor in idle), return_exceptions=True)
+
+    async def _divide_instances(self) -> None:
+        """After scaling up, has the older actors give up instances before a new actor makes any."""
+        each = self._limits().each
+        for actor in self._pool.ready:
+            if self._allowed.get(actor) != each:
+                # A lost actor keeps no instances.
+                with suppress(Lost):
+                    await actor.call(EnvironmentActor.keep_at_most, each)
+                self._allowed[actor] = each
 
     def _limits(self) -> _Limits:
         """An actor keeps each instance that it has made, and an instance may hold one of a server's few sessions.

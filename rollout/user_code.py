@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from enum import Enum, auto
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -56,6 +56,8 @@ class UserCode:
     """A file's text as the driver read it, or a script's pickled object. It travels with the record."""
     description: str = field(default="", repr=False)
     """The source and the numbers of a script's object, which a resume compares in place of its pickle."""
+    position: int | None = None
+    """If `content` pickles a list of objects, so that they keep their common variables, this is the object's index."""
 
     @classmethod
     def parse(cls, setting: str, entry: str) -> Self:
@@ -165,10 +167,18 @@ class UserCode:
     def _unpickle(self, content: bytes) -> Callable[..., Any]:
         if self not in _unpickled:
             try:
-                _unpickled[self] = pickle.loads(content)
+                if self.position is None:
+                    _unpickled[self] = pickle.loads(content)
+                else:
+                    _unpickled[self] = _unpickle_together(content)[self.position]
             except ImportError as error:
                 raise PacelineError(
                     f"{self.setting}: {self} needs a package that this host lacks: {error}. Install it on every host."
+                ) from error
+            except Exception as error:
+                raise PacelineError(
+                    f"{self.setting}: {self} cannot be used outside the script's own process: "
+                    f"{self.describe_error(error)} Put it in a file, and pass 'file.py:{self.name}'."
                 ) from error
         return _unpickled[self]
 
@@ -189,6 +199,11 @@ def write_imported_files(folder: Path) -> None:
     for name, (file, source) in _imported_files.items():
         program = f"__file__ = {str(file)!a}\nexec(compile({source!a}, __file__, 'exec'))\n"
         (folder / f"{name}.py").write_text(program)
+
+
+@lru_cache(maxsize=1)
+def _unpickle_together(content: bytes) -> list[Callable[..., Any]]:
+    return pickle.loads(content)
 
 
 @cache

@@ -37,6 +37,10 @@ class EnvironmentActor(Worker):
         except RayError:
             return None
 
+    async def keep_at_most(self, instances: int) -> None:
+        """Ends idle instances of the user's environment, now and as episodes end, until so many are left."""
+        self._player.keep_at_most(instances)
+
     async def close(self) -> None:
         """Ends the processes of the user's code, and passes on the last of what they have printed."""
         self._player.close()

@@ -1,5 +1,6 @@
 """Resolves every `auto` into one frozen plan, and refuses what cannot work."""
 
+import math
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 

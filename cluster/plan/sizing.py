@@ -124,6 +124,7 @@ class _Estimator:
             group_size=self.workload.group_size,
             longest_prompt=self.workload.longest_prompt,
             max_new_tokens=self.workload.rollout.max_new_tokens,
+            has_turns=bool(self.workload.env and self.workload.env.has_turns),
         )
 
     def sampler(self, episodes: int) -> DeviceMemory:

@@ -15,8 +15,8 @@ from rollout.data.tools import Tools
 from rollout.environments.kinds import EnvironmentCode, Kinds, check_built_in, describe_kind
 from rollout.environments.player import Player
 from rollout.environments.processes import EpisodeProcesses, NoReply, StillComputing
-from rollout.environments.rewards import takes_environments
 from rollout.environments.setup import EnvironmentSetup
+from rollout.rewards.functions import takes_environments
 from rollout.rewards.trial import NETWORK_ERRORS, is_excused, judge_trial, trial_group
 from rollout.sandbox.pool import check_installed
 from rollout.setup import Order, Sampling

@@ -11,6 +11,7 @@ from paceline.settings.config import Config
 from paceline.settings.keys import config_from, flatten
 from policy.base.errors import PacelineError
 from rollout.config import parse_reward
+from rollout.rewards.functions import takes_environments
 from rollout.user_code import OBJECT_PREFIX, Kind, UserCode
 
 type Reward = str | Callable[..., Any]
@@ -57,25 +58,43 @@ def take_objects(
         chosen = records[listed.index(correctness)] if correctness in listed else _record_for(correctness)
         changes["rewards.correctness"] = chosen.name
 
-    functions = tuple(
-        replace(code, content=_pickled(reward), description=describe_function(reward))
+    own: list[tuple[UserCode, Any]] = [
+        (replace(code, content=_pickled(reward), description=describe_function(reward)), reward)
         for code, reward in zip(records, listed, strict=True)
         if callable(reward)
-    )
+    ]
     if tools is not None:
         listed_tools = [tools] if isinstance(tools, str) or callable(tools) else list(tools)
         tool_records = [_for_environments("env.tools", tool) for tool in listed_tools]
         changes["env.tools"] = [str(code) for code in tool_records]
-        functions += tuple(code for code in tool_records if code.content)
+        own += [(code, tool) for code, tool in zip(tool_records, listed_tools, strict=True) if code.content]
     if factory is not None:
         factory_record = _for_environments("env.factory", factory)
         changes["env.factory"] = str(factory_record)
-        functions += (factory_record,) if factory_record.content else ()
+        if factory_record.content:
+            own.append((factory_record, factory))
         if rewards is None and "functions" not in config.rewards.model_fields_set:
             changes["rewards.functions"] = []
     if changes:
         config = config_from(flatten(config.model_dump()) | changes)
-    return config, ScriptObjects(functions, data_sets)
+    return config, ScriptObjects(_with_one_pickle_for_episodes(own), data_sets)
+
+
+def _with_one_pickle_for_episodes(own: list[tuple[UserCode, Any]]) -> tuple[UserCode, ...]:
+    """Pickles together all objects that run in an episode's process, and returns the records of all objects.
+
+    Each pickle has its own copy of the script's variables, so a tool would otherwise not see what `reset` has set.
+    """
+    records = [code for code, _ in own]
+    if all(code.setting == "rewards.functions" for code in records):
+        return tuple(records)
+    in_episodes = [
+        index for index, code in enumerate(records) if code.setting != "rewards.functions" or takes_environments(code)
+    ]
+    content = _pickled([own[index][1] for index in in_episodes])
+    for position, index in enumerate(in_episodes):
+        records[index] = replace(records[index], content=content, position=position)
+    return tuple(records)
 
 
 def _data_settings(data_sets: Mapping[str, Rows]) -> dict[str, Any]:

@@ -82,7 +82,11 @@ def evaluation_metrics(groups: Sequence[Group], correctness: str | None) -> Metr
     row[Metric.EVAL_FORMAT_RATE] = format_rate(groups)
     row[Metric.EVAL_PROMPTS] = len(groups)
     if correctness:
-        row |= accuracy(groups, correctness)
+        judged = [group for group in groups if _is_judged(group, correctness)]
+        if len(judged) < len(groups):
+            row[Metric.EVAL_UNJUDGED] = len(groups) - len(judged)
+        if judged:
+            row |= accuracy(judged, correctness)
     return row
 
 
@@ -117,6 +121,11 @@ def episode_records(groups: Sequence[Group], advantages: Sequence[Sequence[float
         for group_index, group in enumerate(groups)
         for episode_index, episode in enumerate(group.episodes)
     ]
+
+
+def _is_judged(group: Group, correctness: str) -> bool:
+    """A reward that gives None to all of a prompt's answers, without having failed, does not apply to that prompt."""
+    return any(episode.failed or episode.rewards[correctness] is not None for episode in group.episodes)
 
 
 def _episodes(groups: Sequence[Group]) -> list[Episode]:

@@ -105,4 +105,6 @@ def evaluation_line(row: Metrics) -> str:
     if any(name.startswith(in_evaluation(f"{REWARD_FUNCTION_PREFIX}format")) for name in functions):
         parts.append(labelled(Metric.EVAL_FORMAT_RATE))
     parts.append(f"on {row[Metric.EVAL_PROMPTS]} held-out prompts")
+    if Metric.EVAL_UNJUDGED in row:
+        parts.append(f"({row[Metric.EVAL_UNJUDGED]} left out of the accuracy, since its reward gave them None)")
     return "  ".join(parts)

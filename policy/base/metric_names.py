@@ -87,6 +87,7 @@ class Metric(StrEnum):
     EVAL_MAJORITY = "eval/majority"
     EVAL_FORMAT_RATE = "eval/format_rate"
     EVAL_PROMPTS = "eval/prompts"
+    EVAL_UNJUDGED = "eval/unjudged"
 
 
 EVAL_PREFIX = "eval/"

@@ -20,6 +20,8 @@ PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
 ANSWER_COLUMNS = ("answer", "solution", "expected_answer", "ground_truth", "reward_model")
 # TRL keeps these from reward functions, whose own arguments they resemble.
 HIDDEN_COLUMNS = ("prompt", "completion", "completion_ids")
+NO_PROMPT: Content = [{"role": "user", "content": ""}]
+"""The content of a row whose environment is to write the whole prompt."""
 LONGEST_TEXT = 2_000_000
 """A prompt or a worked solution of more characters than this is dropped unread."""
 
@@ -33,11 +35,12 @@ def plain(name: str) -> str:
 def content_of(row: Row, config: DataConfig, may_be_empty: bool = False) -> Content:
     """Returns the row's prompt as a string or as messages, after `data.template`.
 
-    `may_be_empty` says that an environment's `reset` may write the whole prompt.
+    `may_be_empty` says that an environment's `reset` may write the whole prompt. As in TRL, only a column that is
+    called `prompt` is then taken for one, since `reset` may itself return the `question` or keep the `problem` hidden.
     """
     template = config.template
     if may_be_empty and not (template or config.prompt_column or _has_a_prompt(row)):
-        return [{"role": "user", "content": ""}]
+        return NO_PROMPT
     if template and not any(plain(name) == "prompt" for name in PLACEHOLDER.findall(template)):
         # The template is made of other columns alone, so the row needs no prompt column.
         return _fill(template, row, "")
@@ -54,7 +57,7 @@ def content_of(row: Row, config: DataConfig, may_be_empty: bool = False) -> Cont
 
 
 def _has_a_prompt(row: Row) -> bool:
-    values = [value for name, value in row.columns.items() if plain(name) in PROMPT_COLUMNS]
+    values = [value for name, value in row.columns.items() if plain(name) == "prompt"]
     return any(value.strip() if isinstance(value, str) else value is not None for value in values)
 
 

@@ -24,6 +24,7 @@ class SamplerShape:
     group_size: int
     longest_prompt: int
     max_new_tokens: int
+    has_turns: bool = False
 
     @property
     def longest_episode(self) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 
 from policy.base.episodes import Episode, Failure, Finish, Message, Prompt
 from policy.base.errors import PacelineError
+from rollout.data.columns import NO_PROMPT
 from rollout.data.reader import BYTES_PER_TOKEN
 from rollout.data.tools import ENVIRONMENT_COLUMN, environment_of
 from rollout.environments.instance import StepResult, ToolResult
@@ -96,6 +97,8 @@ class Play:
             raise fault("reset", f"it was still computing at env.timeout_s={self._setup.env.timeout_s:g}.") from None
         if observation:
             self.transcript.prompt = self._prompt_with(observation)
+        elif prompt.content == NO_PROMPT:
+            raise fault("reset", "it returned no text, and the row has no prompt. Name one in data.prompt_column.")
 
     async def run(self, conversation: str, index: int, take_turn: TakeTurn) -> Finish:
         """Plays the episode with this index in its group to its end, and returns why it ended."""

@@ -5,6 +5,7 @@
 A plain function may thus block, compute for ever, crash or seed the global generators, and no other episode notices.
 """
 
+import asyncio
 import gc
 import os
 import pickle
@@ -23,6 +24,7 @@ from policy.base.output import redacting
 from policy.base.redaction import printable, redact, secret_variables
 from rollout.environments.instance import Instance
 from rollout.environments.kinds import EnvironmentCode
+from rollout.rewards.calls import event_loop
 from rollout.rewards.functions import load_reward
 from rollout.user_code import write_imported_files
 
@@ -63,6 +65,7 @@ class ForkingRequests:
         with connection:
             pid = os.fork()
             if pid == 0:
+                os.setpgrp()
                 self._listener.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 _EpisodeServer(connection, self._instance).serve()
@@ -83,6 +86,7 @@ class _EpisodeServer:
         try:
             with suppress(EOFError, ConnectionError):
                 while True:
+                    event_loop().run(self._until_asked())
                     result = self._result_of(*pickle.load(incoming))
                     if os.getpid() != own_pid:
                         # A child that the code forked has left the call. Its answer is not the call's.
@@ -92,6 +96,15 @@ class _EpisodeServer:
         finally:
             # An orderly exit would wait for the code's threads, and run the forking process's exit handlers.
             os._exit(0)
+
+    async def _until_asked(self) -> None:
+        """Waits for a request, and meanwhile lets the code's own tasks run, such as a WebSocket's keep-alive."""
+        loop, is_asked = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._connection, is_asked.set)
+        try:
+            await is_asked.wait()
+        finally:
+            loop.remove_reader(self._connection)
 
     def _result_of(self, method: str, arguments: tuple[Any, ...]) -> Any:
         """Returns what the method returns, an error for the actor to raise, or None after an interruption."""

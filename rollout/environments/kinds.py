@@ -6,6 +6,7 @@ the model's turns goes to `step(text)`.
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, get_origin, get_type_hints
 
@@ -115,14 +116,19 @@ def describe_kind(code: EnvironmentCode, environment_class: type | None) -> Envi
 
 
 def _is_a_tool(step: Callable[..., Any]) -> bool:
-    """Returns whether a method called `step` is written as a tool is, and does not say that it returns a tuple."""
+    """Returns whether a method called `step` is a tool. Its return hint decides, and else whether it has a schema."""
+    # Hints may be text, which names types that only a type checker imports.
+    returned = None
+    with suppress(NameError):
+        returned = get_type_hints(step).get("return")
+    returned = get_origin(returned) or returned
+    if isinstance(returned, type) and issubclass(returned, tuple | str):
+        return issubclass(returned, str)
     try:
         _schema("step", step, "")
     except PacelineError:
         return False
-    returned = get_type_hints(step).get("return")
-    returned = get_origin(returned) or returned
-    return not (isinstance(returned, type) and issubclass(returned, tuple))
+    return True
 
 
 def _schema(name: str, function: Callable[..., Any], owner: str) -> dict[str, Any]:

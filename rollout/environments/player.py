@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from policy.base.episodes import Episode, Group
-from rollout.config import UNIT_TESTS
+from rollout.config import UNIT_TESTS, RewardsConfig
 from rollout.environments.episode import Fault, Play, fault
 from rollout.environments.processes import EpisodeProcess, EpisodeProcesses, NoReply
 from rollout.environments.rewards import Given, give_rewards, names_given_here
@@ -33,10 +33,9 @@ class _Played:
     episode: Episode
     given: Given
     restarts: int = 0
-    last_reward: float | None = None
-    """What `step` gave as it ended the game, if it did."""
-    unfinished_game: str | None = None
-    """If a limit ended the episode before its game was over, this names the reward that sums up the game's steps."""
+    summed_reward: str | None = None
+    """In a game without `get_reward`, this names the reward that sums up its steps."""
+    is_game_over: bool = False
 
 
 class Player:
@@ -61,8 +60,13 @@ class Player:
             # If the sampler is lost, or the user's code is wrong, the other episodes are of no use.
             for task in tasks:
                 task.cancel()
-        _charge_unfinished_games(played)
+        _cap_unfinished_games(played)
+        _give_lost_rewards(played, self._setup.rewards)
         return _as_group(order, played)
+
+    def keep_at_most(self, instances: int) -> None:
+        if self._processes:
+            self._processes.keep_at_most(instances)
 
     def close(self) -> None:
         self._sandbox.close()
@@ -97,24 +101,33 @@ class Player:
             raise fault("the episode", f"{error}.") from None
         except SandboxFault as error:
             raise fault("the sandbox", str(error)) from None
-        if play.is_game_over:
-            return _Played(episode, given, last_reward=play.step_rewards[-1])
         sums_steps = play.kind.takes_text and not play.kind.has_get_reward
-        return _Played(episode, given, unfinished_game=play.kind.reward_name if sums_steps else None)
+        summed_reward = play.kind.reward_name if sums_steps else None
+        return _Played(episode, given, summed_reward=summed_reward, is_game_over=play.is_game_over)
 
     def _borrow_process(self) -> AbstractAsyncContextManager[EpisodeProcess | None]:
         return self._processes.borrow() if self._processes else nullcontext()
 
 
-def _charge_unfinished_games(played: list[_Played]) -> None:
-    """Adds to each unfinished game the worst penalty with which one of the group's games ended.
+def _cap_unfinished_games(played: list[_Played]) -> None:
+    """Gives an unfinished game no more than the worst of the group's finished games.
 
-    In a game that gives -1 for losing, the model would otherwise learn to stall until a limit ends the episode at 0.
+    Where losing or taking a step costs something, the model would otherwise learn to stall until a limit ends it.
     """
-    penalty = min((one.last_reward for one in played if one.last_reward is not None), default=0)
     for one in played:
-        if one.unfinished_game and penalty < 0:
-            one.given.rewards[one.unfinished_game] = (one.given.rewards[one.unfinished_game] or 0) + penalty
+        name = one.summed_reward
+        if name and not one.is_game_over:
+            rivals = [other for other in played if other is one or other.is_game_over]
+            one.given.rewards[name] = min(other.given.rewards[name] or 0 for other in rivals)
+
+
+def _give_lost_rewards(played: list[_Played], rewards: RewardsConfig) -> None:
+    """Gives the group's worst score, or 0 if that is worse, where the model's own call has cost it the environment."""
+    weights = dict(zip(rewards.names, rewards.weights or (), strict=False))
+    for one in played:
+        for name in one.given.lost:
+            scores = [0, *(other.given.rewards[name] or 0 for other in played)]
+            one.given.rewards[name] = min(scores) if weights.get(name, 1) >= 0 else max(scores)
 
 
 def _as_group(order: Order, played: list[_Played]) -> Group:

@@ -1,7 +1,11 @@
 """The environment actor's side of the processes that run the user's code. Each open episode borrows one of its own."""
 
 import asyncio
+import math
+import os
 import pickle
+import signal
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -19,6 +23,8 @@ INTERRUPT_S = 5
 """How long a call gets to heed an interruption. Code in C may not, and its process is then killed."""
 LOOKS, BETWEEN_LOOKS_S = 5, 0.02
 """A process is looked at this often to tell whether it computes or waits."""
+BUSY_PERCENT = 10
+"""Where the system does not say which threads want a core, a process that uses this much of one is computing."""
 
 
 class StillComputing(Exception):
@@ -53,12 +59,13 @@ class EpisodeProcess:
     async def ask(self, method: str, *arguments: Any, timeout_s: float) -> Any:
         """Calls a method of `Instance`. It raises `StillComputing` or `NoReply` if that gives no result in time."""
         was_spoilt, self._is_spoilt = self._is_spoilt, True
+        cpu_before_s = _cpu_seconds(self._process)
         self._writer.write(pickle.dumps((method, arguments)))
         reply = asyncio.create_task(self._read_reply())
         try:
             await asyncio.wait([reply], timeout=timeout_s)
             if not reply.done():
-                await self._end_late_call(reply, timeout_s)
+                await self._end_late_call(reply, timeout_s, cpu_before_s)
             result = reply.result()
         except (asyncio.IncompleteReadError, ConnectionError):
             self.kill()
@@ -79,6 +86,10 @@ class EpisodeProcess:
         for process in self._family():
             with suppress(psutil.Error):
                 process.kill()
+        # If the process has crashed, its children are found only by its group. Another may have its id by now.
+        if self._process.is_running() or not psutil.pid_exists(self._process.pid):
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._writer.close()
 
     async def _read_reply(self) -> Any:
@@ -87,9 +98,14 @@ class EpisodeProcess:
         remember_secrets(secrets - secret_variables())
         return result
 
-    async def _end_late_call(self, reply: asyncio.Task[Any], timeout_s: float) -> None:
+    async def _end_late_call(self, reply: asyncio.Task[Any], timeout_s: float, cpu_before_s: float) -> None:
         """Interrupts a call that computes, and kills one that waits. It returns only if the reply comes meanwhile."""
-        is_computing = await self._is_computing()
+        while (is_computing := await self._is_computing()) and not reply.done():
+            # On a crowded host a call waits for a core, which is not the model's doing. So only its own time counts.
+            left_s = timeout_s - (sum(map(_cpu_seconds, self._family())) - cpu_before_s)
+            if left_s <= 0:
+                break
+            await asyncio.wait([reply], timeout=left_s)
         if reply.done():
             return
         if is_computing:
@@ -123,6 +139,8 @@ class EpisodeProcesses:
         """Imports the code in a process of its own, which may take any time."""
         self._code = code
         self._idle: list[EpisodeProcess] = []
+        self._lent = 0
+        self._most = math.inf
         self._forking = asyncio.Lock()
         self._start()
 
@@ -132,17 +150,29 @@ class EpisodeProcesses:
         while self._idle and not self._idle[-1].is_reusable:
             self._idle.pop().kill()
         process = self._idle.pop() if self._idle else await self._fork()
+        self._lent += 1
         try:
             yield process
         finally:
+            self._lent -= 1
             if process.is_reusable:
                 self._idle.append(process)
             else:
                 process.kill()
+            self._kill_surplus()
+
+    def keep_at_most(self, processes: int) -> None:
+        """Kills idle processes, now and as episodes end, until no more than this many are left."""
+        self._most = processes
+        self._kill_surplus()
 
     def close(self) -> None:
         """Returns once all processes, and all that they have started, have been killed."""
         self._child.close()
+
+    def _kill_surplus(self) -> None:
+        while self._idle and len(self._idle) + self._lent > self._most:
+            self._idle.pop().kill()
 
     def _start(self) -> None:
         with temporary_environment(JAX_PLATFORMS="cpu"):
@@ -177,6 +207,17 @@ class EpisodeProcesses:
 
 def _wants_a_core(process: psutil.Process) -> bool:
     try:
-        return process.status() == psutil.STATUS_RUNNING
+        if sys.platform != "linux":
+            return process.cpu_percent() > BUSY_PERCENT
+        return any(psutil.Process(thread.id).status() == psutil.STATUS_RUNNING for thread in process.threads())
     except psutil.Error:
         return False
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    """Returns the time that the process has computed, with that of its children that have ended."""
+    try:
+        times = process.cpu_times()
+    except psutil.Error:
+        return 0
+    return times.user + times.system + times.children_user + times.children_system

@@ -1,11 +1,9 @@
 """The rewards that are given where an episode was played: those that need its environment, and `unit_tests`."""
 
 import asyncio
-import inspect
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import CodeType
 from typing import Any
 
 from policy.base.episodes import Episode, Failure, Group
@@ -15,14 +13,9 @@ from rollout.environments.processes import EpisodeProcess, NoReply, StillComputi
 from rollout.environments.setup import EnvironmentSetup
 from rollout.rewards.arguments import own_arguments
 from rollout.rewards.calls import Scores, timed_out
-from rollout.rewards.functions import load_reward, parameters_of
 from rollout.rewards.scorer import pause_before_retry_s
 from rollout.rewards.unit_tests import passes_tests
 from rollout.sandbox.pool import Sandbox
-from rollout.user_code import Kind, UserCode
-
-ENVIRONMENTS = "environments"
-"""The argument under which a reward function gets the live environments."""
 
 
 @dataclass
@@ -34,18 +27,8 @@ class Given:
     logged: list[tuple[str, float]] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     retries: int = 0
-
-
-def takes_environments(code: UserCode) -> bool:
-    """Returns whether a reward function has the argument `environments`, or looks it up in its `**kwargs`."""
-    if code.kind is Kind.BUILT_IN:
-        return False
-    if any(parameter.name == ENVIRONMENTS for parameter in parameters_of(code)):
-        return True
-    function: Any = inspect.unwrap(load_reward(code))
-    function = getattr(function, "func", function)
-    body = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return body is not None and ENVIRONMENTS in _constants(body)
+    lost: list[str] = field(default_factory=list)
+    """The rewards that could not be asked for, since a call computed until its environment had to be killed."""
 
 
 def names_given_here(setup: EnvironmentSetup) -> list[str]:
@@ -78,7 +61,10 @@ async def give_rewards(
         if play.kind.has_get_reward:
             calls[name] = partial(process.ask, "own_reward", name, timeout_s=timeout_s)
     if calls and not process.is_alive:
-        raise fault("a call", "it could not be interrupted at env.timeout_s, so its environment was lost unscored.")
+        if episode.finish != "timeout":
+            raise fault("the episode", "its process ended.")
+        given.lost = list(calls)
+        return given
     for name, call in calls.items():
         await _give(given, name, call, setup)
         if given.failures:
@@ -105,11 +91,3 @@ async def _give(given: Given, name: str, call: Callable[[], Awaitable[Any]], set
             await asyncio.sleep(pause_before_retry_s(retries_made))
     assert isinstance(result, Failure)
     given.failures.append(replace(result, function=name))
-
-
-def _constants(code: CodeType) -> Iterator[object]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _constants(constant)
-        else:
-            yield constant

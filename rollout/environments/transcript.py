@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from policy.base.episodes import Episode, Finish, Message, Prompt, Segment, Tokens
+from policy.base.routing import Routing, join_routing
 
 
 @dataclass
@@ -19,12 +20,14 @@ class Transcript:
     turns: int = 0
     tool_calls: int = 0
     failed_calls: int = 0
+    routing: Routing | None = None
 
     def add_turn(self, turn: Episode, text: str) -> None:
         """Appends what the sampler has drawn."""
         self.tokens += tuple(turn.tokens)
         self.logprobs += turn.logprobs
         self.segments += turn.segments
+        self.routing = join_routing(self.routing, turn.routing)
         self.text = text
         self.turns += 1
 
@@ -49,4 +52,5 @@ class Transcript:
             prompt=self.prompt,
             tool_calls=self.tool_calls if self.has_tools else None,
             failed_calls=self.failed_calls,
+            routing=self.routing,
         )

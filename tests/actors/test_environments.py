@@ -90,6 +90,17 @@ def test_the_limit_on_open_episodes_holds_across_actors_and_in_evaluations(simul
     assert_each_step_has_its_own_tickets(simulation.folder, 4, max_lag=1, prompts=6)
 
 
+def test_scaling_up_makes_no_more_instances_than_the_limit(simulation):
+    async def scale():
+        await simulation.until_step(1)
+        simulation.ask(environments=2)
+
+    simulation.run(TOOLS, "steps=6", "rl.prompts_per_step=4", "env.concurrent_episodes=32", beside=scale)
+    plays = simulation.notes["plays"]
+    assert {play.environment for play in plays} == {0, 1}
+    assert max(play.instances for play in plays) == 32
+
+
 def test_a_run_whose_environments_get_no_host_gives_up(simulation):
     class Homeless(Environment):
         async def locate(self):

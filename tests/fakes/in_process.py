@@ -154,10 +154,13 @@ class Environment(Actor):
     tool_s = 1.0
 
     async def start(self, setup, serial):
-        self.open_episodes = 0
+        self.open_episodes = self.instances = 0
+        self.most_instances = float("inf")
 
     async def play(self, order, sampler, steps_done):
         self.open_episodes += order.group_size
+        self.instances = max(self.instances, self.open_episodes)
+        instances = sum(getattr(actor, "instances", 0) for actor in self.runtime.alive(Environment))
         in_all = sum(getattr(actor, "open_episodes", 0) for actor in self.runtime.alive(Environment))
         self.notes["plays"].append(
             SimpleNamespace(
@@ -166,6 +169,7 @@ class Environment(Actor):
                 episodes=order.group_size,
                 open_here=self.open_episodes,
                 open_in_all=in_all,
+                instances=instances,
             )
         )
         try:
@@ -177,6 +181,11 @@ class Environment(Actor):
             return None
         finally:
             self.open_episodes -= order.group_size
+            await self.keep_at_most(self.most_instances)
+
+    async def keep_at_most(self, instances):
+        self.most_instances = instances
+        self.instances = max(self.open_episodes, min(self.instances, instances))
 
     async def close(self):
         """It has no processes."""

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from policy.base.episodes import Episode, Prompt
-from policy.base.routing import Routing, choice_dtype, join_routing, split_routing
+from policy.base.routing import Routing, choice_dtype, split_routing
 from rollout.engines.embedded.engine import JaxEngine
+from rollout.environments.transcript import Transcript
 from rollout.sampler import Sampler
 from rollout.setup import Order, Sampling, Turn
 from tests.tiny import (
@@ -112,7 +113,7 @@ def test_the_routing_of_turns_joins_into_that_of_the_episode(sampler, models, sw
     for waiting in (order(1, Turn("other"), seed=9), replace(order(1), prompt=Prompt((4, 5), "", ""))):
         sampler.add(waiting)
         finish(sampler)
-    history, routing, starts = (), None, []
+    history, transcript, starts = (), Transcript(PROMPT, has_tools=True), []
     for number in range(3):
         if swaps and number == 1:
             sampler.load(snapshot_of(models[1], version=1))
@@ -120,9 +121,10 @@ def test_the_routing_of_turns_joins_into_that_of_the_episode(sampler, models, sw
         sampler.add(order(1, Turn("talk", history), seed=number))
         (turn,) = finish(sampler).episodes
         history += tuple(turn.tokens)
-        routing = join_routing(routing, turn.routing)
+        transcript.add_turn(turn, "")
         starts.append(turn.routing.start)
     assert starts[2] > 0
+    routing = transcript.as_episode("stop").routing
     assert routing.version == routing.prompt_version == swaps
     assert_routed_by(models[swaps], Episode(history, [0] * len(history), 0, "stop", routing=routing))
     np.testing.assert_array_equal(routing.prompt, transformers_choices(models[swaps], PROMPT.tokens))

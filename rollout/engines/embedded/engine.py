@@ -44,7 +44,12 @@ class JaxEngine:
         mesh = make_mesh(devices, len(devices))
         on_cpu = devices[0].platform == "cpu"
         tiling = choose_tiling(
-            on_cpu, setup.concurrent_episodes, setup.group_size, setup.longest_prompt, setup.max_new_tokens
+            on_cpu,
+            setup.concurrent_episodes,
+            setup.group_size,
+            setup.longest_prompt,
+            setup.max_new_tokens,
+            setup.has_turns,
         )
         self._tiling = tiling
         self._stop_tokens = setup.stop_tokens

@@ -57,9 +57,10 @@ class EmbeddedLimits:
         tokens = page * (answer_pages + prompt_pages)
         if not on_cpu:
             tokens = min(tokens, samplers * PAUSED_CACHES * shape.episodes * shape.max_new_tokens)
-        arch = shape.arch
+        mixers = [kind.mixer for kind in shape.arch.kinds]
+        per_token = sum(_key_elements(mixer, shape.devices) for mixer in mixers if isinstance(mixer, Attention))
         # The values are as large as the keys.
-        return 2 * tokens * arch.layers * arch.kv_heads * arch.head_size * shape.element_bytes
+        return 2 * tokens * per_token * shape.element_bytes
 
     def choose_cache(self, shape: SamplerShape, budget: CacheBudget, settings: RolloutConfig) -> KvCache:
         return KvCache(_cache_bytes(shape), shape.episodes)
@@ -68,7 +69,9 @@ class EmbeddedLimits:
 def _cache_bytes(shape: SamplerShape) -> int:
     arch = shape.arch
     # The number of prompts in the cache is the same on every platform.
-    tiling = choose_tiling(False, shape.episodes, shape.group_size, shape.longest_prompt, shape.max_new_tokens)
+    tiling = choose_tiling(
+        False, shape.episodes, shape.group_size, shape.longest_prompt, shape.max_new_tokens, shape.has_turns
+    )
     prompt_tokens = tiling.prompts * shape.longest_prompt
     answer_tokens = tiling.slots * shape.max_new_tokens
     # The engine has one more row, as long as an episode, in which it prefills.

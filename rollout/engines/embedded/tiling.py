@@ -66,7 +66,9 @@ class Tiling:
         return min(CPU_ROWS, self.widths[0]) if self.repeatable and span > CPU_LONG_SPAN else None
 
 
-def choose_tiling(on_cpu: bool, slots: int, group_size: int, longest_prompt: int, max_new_tokens: int) -> Tiling:
+def choose_tiling(
+    on_cpu: bool, slots: int, group_size: int, longest_prompt: int, max_new_tokens: int, has_turns: bool = False
+) -> Tiling:
     if on_cpu:
         widths = {min(slots, CPU_WIDTH)}
     else:
@@ -74,9 +76,11 @@ def choose_tiling(on_cpu: bool, slots: int, group_size: int, longest_prompt: int
     longest = max(longest_prompt, max_new_tokens)
     halves = (SHORTEST_SPAN * math.ceil(longest / 2**n / SHORTEST_SPAN) for n in range(MOST_SPANS))
     spans = {min(longest, span) for span in halves}
+    prompts = min(slots, max(CPU_WIDTH, math.ceil(PROMPT_LIFETIME * slots / group_size)))
     return Tiling(
         slots=slots,
-        prompts=min(slots, max(CPU_WIDTH, math.ceil(PROMPT_LIFETIME * slots / group_size))),
+        # The turns of a group's episodes arrive at different times, so every slot may have another prompt.
+        prompts=slots if has_turns else prompts,
         members=min(slots, group_size),
         widths=tuple(sorted(widths)),
         spans=tuple(sorted(spans)),

@@ -1,7 +1,10 @@
 """What start-up makes of tools and environments, before any chip is claimed."""
 
 import json
+import pickle
+import sys
 from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -12,6 +15,10 @@ from paceline.recipe import RECIPES
 from paceline.recipes.lookup.generate import generate
 from paceline.runs.function_identity import describe_for_model
 from paceline.runs.identity import changed_contents
+from rollout.config import DataConfig
+from rollout.data.columns import NO_PROMPT, content_of
+from rollout.data.formats import Row
+from rollout.environments.instance import Instance
 from rollout.environments.kinds import EnvironmentCode, describe_kind
 from tests.rollout.environments.worlds import Desk, Guess
 from tests.templates import template_tokenizer
@@ -101,6 +108,15 @@ class DocumentedGame(StepAsTool):
         """
 
 
+class MisspeltStep(StepAsTool):
+    def step(self, move: str) -> str:
+        """Moves.
+
+        Args:
+            mvoe: Where to.
+        """
+
+
 def test_a_class_has_trls_form_unless_its_step_is_no_tool():
     kinds = [describe_kind(EnvironmentCode(), one) for one in (Desk, StepAsTool, Guess, DocumentedGame)]
     assert [kind.takes_text for kind in kinds] == [False, False, True, True]
@@ -108,7 +124,10 @@ def test_a_class_has_trls_form_unless_its_step_is_no_tool():
     assert [kind.reward_name for kind in kinds] == ["Desk", None, "Guess", "DocumentedGame"]
 
 
-@pytest.mark.parametrize(("wrong", "message"), [(NoReset, "no method reset"), (Undocumented, r"close.*begin with _")])
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [(NoReset, "no method reset"), (MisspeltStep, r"step.*'move'"), (Undocumented, r"close.*begin with _")],
+)
 def test_a_class_that_cannot_be_an_environment_is_told_why(wrong, message):
     with pytest.raises(PacelineError, match=message):
         describe_kind(EnvironmentCode(), wrong)
@@ -132,6 +151,61 @@ def test_a_row_must_name_one_of_the_factories(load):
 def test_a_reset_that_fails_on_the_first_row_is_refused(load):
     with pytest.raises(PacelineError, match=r"reset failed in a trial episode.*'person'"):
         load("env.factory=paceline.recipes.lookup.task:Directory", "rewards.functions=exact")
+
+
+def test_with_a_factory_only_the_column_prompt_is_the_prompt():
+    row = Row("rows.jsonl", 1, {"question": "Why?"})
+    assert content_of(row, DataConfig(), may_be_empty=True) == NO_PROMPT
+    assert content_of(row, DataConfig(prompt_column="question"), may_be_empty=True) == "Why?"
+
+
+SCRIPT = '''
+from functools import lru_cache
+
+STATE = {}
+
+
+class World:
+    def reset(self, number):
+        STATE["number"] = number
+
+
+def peek() -> int:
+    """Returns the number."""
+    return STATE["number"]
+
+
+def knows(environments):
+    return [STATE["number"]]
+
+
+@lru_cache
+def cached() -> int:
+    """Returns 1."""
+    return 1
+'''
+
+
+def test_a_scripts_tools_environment_and_rewards_share_its_variables():
+    script = {"__name__": "__main__"}
+    exec(SCRIPT, script)
+    config = load_config("model.name=any")
+    _, objects = take_objects(config, script["knows"], None, None, {}, script["peek"], script["World"])
+    reward, tool, factory = pickle.loads(pickle.dumps(objects.functions))
+    instance = Instance(EnvironmentCode((tool,), factory, (reward,)))
+    instance.reset(None, {"number": 7}, seed=0, longest=100)
+    assert instance.call("peek", {}, longest=100).content == "7"
+    assert instance.reward("knows", {"completions": [""]}, 10, None).values == [7]
+    assert script["STATE"] == {}
+
+
+def test_a_scripts_tool_that_only_its_own_process_can_unpickle_names_the_fix():
+    script = {"__name__": "__main__"}
+    exec(SCRIPT, script)
+    with mock.patch.object(sys.modules["__main__"], "cached", script["cached"], create=True):
+        _, objects = take_objects(load_config("model.name=any"), None, None, None, {}, script["cached"])
+    with pytest.raises(PacelineError, match=r"python:cached cannot be used outside.*'file\.py:cached'"):
+        objects.functions[0].load()
 
 
 def test_a_resume_sees_an_edit_to_a_scripts_method_docstring_or_number():

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,14 @@ def test_accuracy_is_the_share_scored_one_and_needs_a_correctness_reward():
     assert evaluation_metrics(groups, "judge")["eval/accuracy"] == 0.25
     assert evaluation_metrics(groups, None)["eval/reward"] == 0.5
     assert "eval/accuracy" not in evaluation_metrics(groups, None)
+
+
+def test_prompts_that_the_correctness_reward_does_not_apply_to_are_left_out_and_counted():
+    of_another_task = replace(group(1), episodes=(replace(group(1).episodes[0], rewards={"judge": None}),))
+    row = evaluation_metrics([group(1), group(None), of_another_task], "judge")
+    assert (row["eval/accuracy"], row["eval/unjudged"], row["eval/prompts"]) == (0.5, 1, 3)
+    assert "1 left out of the accuracy" in evaluation_line(row)
+    assert "eval/accuracy" not in evaluation_metrics([of_another_task], "judge")
 
 
 def test_some_failures_warn_and_all_stop_the_run(caplog):

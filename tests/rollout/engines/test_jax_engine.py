@@ -149,6 +149,11 @@ def test_a_vocabulary_of_several_blocks_is_drawn_from_evenly():
     np.testing.assert_allclose(np.exp(logprobs), [chances[token] for token in tokens.tolist()], rtol=1e-4)
 
 
+def test_with_several_turns_every_slot_may_have_another_prompt():
+    slots = Slots(tiling.choose_tiling(False, 64, 16, 8, 8, has_turns=True))
+    assert all(slots.admit(Request(n, (n,), Sampling(8, 1.0), (n,))) for n in range(64))
+
+
 def test_a_group_shares_one_row_and_waits_while_every_row_is_taken():
     slots, sampling = Slots(tiling.choose_tiling(False, 64, 16, 8, 8)), Sampling(8, 1.0)
     group = [slots.admit(Request(n, (1, 2), sampling, (n,))) for n in range(16)]

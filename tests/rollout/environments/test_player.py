@@ -3,11 +3,13 @@
 import asyncio
 import json
 import os
-from contextlib import closing
+import sys
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 
 from learner.advantages import advantages
@@ -17,12 +19,14 @@ from paceline.metrics.figures import episode_records, step_metrics
 from policy.base.episodes import Episode, Prompt
 from policy.base.errors import PacelineError
 from rollout.config import EnvConfig, RewardsConfig, parse_reward
+from rollout.data.columns import NO_PROMPT
 from rollout.environments.dialect import Dialect
 from rollout.environments.instance import Instance
 from rollout.environments.kinds import EnvironmentCode
 from rollout.environments.player import Player
-from rollout.environments.rewards import names_given_here, takes_environments
+from rollout.environments.rewards import names_given_here
 from rollout.environments.setup import EnvironmentSetup
+from rollout.rewards.functions import takes_environments
 from rollout.rewards.scorer import Scorer
 from rollout.setup import Order, Sampling, ScorerSetup
 from tests.templates import template_chat, template_stops
@@ -79,10 +83,10 @@ class Table:
         elsewhere = tuple(names_given_here(self.setup))
         self.scorer = Scorer(ScorerSetup(rewards, tokenizer, 10, 999, None, self.functions, False, elsewhere))
 
-    def play(self, *scripts, world="desk", budget=1000, ticket=0, env=None, **columns):
+    def play(self, *scripts, world="desk", budget=1000, ticket=0, env=None, content=QUESTION, **columns):
         self.sampler = Scripted(*scripts)
         self.player._setup = replace(self.setup, env=self.setup.env.model_copy(update=env or {}))
-        prompt = Prompt(ids("Go."), "Go.", QUESTION, None, columns | {"environment": world})
+        prompt = Prompt(ids("Go."), "Go.", content, None, columns | {"environment": world})
         order = Order(ticket, prompt, len(scripts), Sampling(budget, 1.0), (0, 1, ticket))
         return self.runner.run(self.player.play(order, self.sampler, step=0))
 
@@ -252,6 +256,39 @@ def test_never_answering_scores_no_more_than_a_wrong_answer(table):
     assert [episode.rewards["Guess"] for episode in group.episodes] == [1, -1, -1, -1]
 
 
+def test_giving_up_scores_no_more_than_finishing_where_each_step_costs(table):
+    group = table.play(["walk", "walk", "arrive"], ["walk", "arrive"], ["x" * 300], world="guess", budget=200)
+    assert [episode.rewards["Guess"] for episode in group.episodes] == [-2, -1, -2]
+
+
+def test_an_environments_own_tasks_run_between_its_calls(table, tmp_path):
+    begins, waits = [call("do", what="begin a task"), "Done."], [call("do", what="wait"), "Up."]
+    group = table.play(begins, waits, signal=str(tmp_path / "signal"), env={"retries": 0})
+    assert results(group.episodes[1]) == ["woken"]
+
+
+def test_what_a_crashed_episode_has_started_is_killed(table, tmp_path):
+    table.one(call("do", what="crash and leave a child"), signal=str(tmp_path / "pid"), env={"retries": 0})
+    with suppress(psutil.NoSuchProcess):
+        psutil.Process(int((tmp_path / "pid").read_text())).wait(30)
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+def test_instances_beyond_the_limit_are_ended(table):
+    script = [call("do", what="pid"), ""]
+    table.player.keep_at_most(2)
+    try:
+        first, second = ({results(one)[0] for one in table.play(*[script] * 4).episodes} for _ in range(2))
+    finally:
+        table.player.keep_at_most(64)
+    assert (len(first), len(first & second)) == (4, 2)
+
+
+def test_a_row_without_a_prompt_needs_a_text_from_reset(table):
+    (failure,) = table.play(["Hm."], content=NO_PROMPT, env={"retries": 0}).failures
+    assert "data.prompt_column" in failure.summary
+
+
 def test_a_step_that_returns_something_else_stops_the_run_with_the_fix(table):
     with pytest.raises(PacelineError, match=r"step returned 'only an observation'.*\(observation, reward, done\)"):
         table.play(["nonsense"], world="guess")
@@ -301,7 +338,12 @@ def test_a_step_that_raises_is_a_fault(table):
 @pytest.mark.faults
 @pytest.mark.parametrize(
     ("what", "finish", "reward"),
-    [("compute", "timeout", 1), ("hang", "fault", None), ("hang with the lock", "fault", None)],
+    [
+        ("compute", "timeout", 1),
+        ("compute in a thread", "timeout", 1),
+        ("hang", "fault", None),
+        ("hang with the lock", "fault", None),
+    ],
 )
 def test_a_call_that_computes_too_long_is_scored_and_one_that_hangs_is_not(table, what, finish, reward):
     group = table.scored([call("do", what=what)], ["right"], env={"timeout_s": 2, "retries": 0})
@@ -310,9 +352,20 @@ def test_a_call_that_computes_too_long_is_scored_and_one_that_hangs_is_not(table
 
 
 @pytest.mark.faults
-def test_a_call_that_cannot_be_interrupted_is_killed(table):
-    (failure,) = table.play([call("do", what="compute in C")], env={"timeout_s": 2, "retries": 0}).failures
-    assert "could not be interrupted" in failure.summary
+def test_a_call_that_cannot_be_interrupted_is_killed_and_gets_no_more_than_any_other(table):
+    group = table.scored([call("do", what="compute in C")], [call("echo", text="hi"), ""], env={"timeout_s": 2})
+    assert [(one.finish, one.rewards["Desk"], one.reward) for one in group.episodes] == [
+        ("timeout", 0, 0),
+        ("stop", 1, 1),
+    ]
+    assert (group.failures, group.restarts) == ((), 0)
+
+
+@pytest.mark.faults
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux ties a process to a core.")
+def test_waiting_for_a_core_does_not_count_against_a_call(table):
+    group = table.play(*[[call("do", what="compute on a shared core"), ""]] * 5, env={"timeout_s": 1.5})
+    assert [results(episode) for episode in group.episodes] == [["computed"]] * 5
 
 
 @pytest.mark.faults

@@ -2,9 +2,12 @@
 
 import asyncio
 import ctypes
+import hashlib
 import os
 import random
+import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
@@ -76,7 +79,32 @@ def _wait_for_the_other(desk):
     return "woken"
 
 
+def _crash_and_leave_a_child(desk):
+    Path(desk.row["signal"]).write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+    os._exit(1)
+
+
+def _compute_on_a_shared_core(desk):
+    """Computes for 0.6 s, on the one core that all other episodes have to use too."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    began = time.process_time()
+    while time.process_time() < began + 0.6:
+        pass
+    return "computed"
+
+
+async def _begin_a_task(desk):
+    desk.task = asyncio.create_task(asyncio.sleep(0.05))
+    desk.task.add_done_callback(lambda _: Path(desk.row["signal"]).touch())
+
+
 DEEDS = {
+    "begin a task": _begin_a_task,
+    "crash and leave a child": _crash_and_leave_a_child,
+    "compute on a shared core": _compute_on_a_shared_core,
+    "compute in a thread": lambda desk: (
+        ThreadPoolExecutor().submit(hashlib.pbkdf2_hmac, "md5", b"", b"", 2**30).result()
+    ),
     "raise": lambda desk: 1 / 0,
     "exit": lambda desk: exit("bye"),
     "crash": lambda desk: os._exit(1),
@@ -87,6 +115,7 @@ DEEDS = {
     "wait": _wait_for_the_other,
     "wake": lambda desk: Path(desk.row["signal"]).touch(),
     "draw": lambda desk: random.random(),
+    "pid": lambda desk: os.getpid(),
     "count": lambda desk: desk.episodes,
     "columns": lambda desk: sorted(desk.row),
     "leak": lambda desk: f"bad key {os.environ['DESK_API_KEY']}",
@@ -109,6 +138,10 @@ class Guess:
             return "only an observation"
         if action in ("win", "lose"):
             return "Over.", {"win": 1, "lose": -1}[action], True, False, {}
+        if action == "walk":
+            return "On.", -1, False, False, {}
+        if action == "arrive":
+            return "Over.", 0, True, False, {}
         return f"No, {random.randrange(10**6)}.", 0, False, False, {}
 
 
