@@ -154,7 +154,7 @@ def test_a_reset_that_fails_on_the_first_row_is_refused(load):
 
 
 def test_with_a_factory_only_the_column_prompt_is_the_prompt():
-    row = Row("rows.jsonl", 1, {"question": "Why?"})
+    row = Row({"question": "Why?"}, "rows.jsonl", "line", 1)
     assert content_of(row, DataConfig(), may_be_empty=True) == NO_PROMPT
     assert content_of(row, DataConfig(prompt_column="question"), may_be_empty=True) == "Why?"
 
