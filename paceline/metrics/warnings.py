@@ -159,10 +159,15 @@ def _collapsed_entropy(first: Rows, latest: Rows) -> str | None:
     then, now = _mean(first, Metric.ENTROPY), _mean(latest, Metric.ENTROPY)
     if now >= min(COLLAPSED_ENTROPY, then / COLLAPSE_FACTOR):
         return None
-    return (
-        f"entropy has collapsed from {then:.2f} to {now:.3f} nats a token, so a group's answers are nearly alike. "
-        "The steps are probably too large. Lower optimizer.learning_rate, or raise rl.kl_weight or rollout.temperature."
-    )
+    sign = f"entropy has collapsed from {then:.2f} to {now:.3f} nats a token, so a group's answers are nearly alike."
+    remedy = "optimizer.learning_rate, or raise rl.kl_weight or rollout.temperature."
+    reward_then, reward_now = _mean(first, Metric.REWARD), _mean(latest, Metric.REWARD)
+    if reward_now > reward_then:
+        return (
+            f"{sign} The reward has risen from {reward_then:.2f} to {reward_now:.2f}. If that is near its best, the "
+            f"model has mastered these prompts. If not, lower {remedy}"
+        )
+    return f"{sign} The steps are probably too large. Lower {remedy}"
 
 
 def _timeouts(row: Row) -> str | None:

@@ -3,7 +3,7 @@
 # SmolLM2-135M learns to call a tool that looks up a person's number, and then to repeat the result.
 # docs/recipes.md has the measured result.
 run_name: quickstart-tools
-steps: 10
+steps: 14
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -28,7 +28,7 @@ rl:
   group_size: 8
 
 optimizer:
-  learning_rate: 1.0e-5
+  learning_rate: 2.0e-5
 
 rollout:
   max_new_tokens: 64
