@@ -21,8 +21,7 @@ from rollout.data.columns import PROMPT_COLUMNS, content_of, gold_of, how_to_giv
 from rollout.data.formats import Row
 from rollout.data.sources import open_source
 from rollout.data.tools import as_written
-from rollout.environments.rewards import takes_environments
-from rollout.rewards.functions import parameters_of
+from rollout.rewards.functions import parameters_of, takes_environments
 from rollout.rewards.scorer import Scorer
 from rollout.rewards.unit_tests import check_row
 from rollout.sandbox.pool import check_installed

@@ -23,8 +23,7 @@ from policy.base.environment import keep_off_accelerators, temporary_environment
 from policy.base.episodes import Prompt
 from policy.base.errors import PacelineError, Unreachable
 from rollout.config import UNIT_TESTS
-from rollout.environments.rewards import takes_environments
-from rollout.rewards.functions import parameters_of
+from rollout.rewards.functions import parameters_of, takes_environments
 from rollout.rewards.scorer import Scorer
 from rollout.rewards.trial import judge_trial, trial_group
 from rollout.user_code import UserCode

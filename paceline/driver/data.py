@@ -17,8 +17,7 @@ from rollout.data.formats import Row
 from rollout.data.prompts import Prompts
 from rollout.data.reader import PromptReader
 from rollout.data.sources import numbered, open_source
-from rollout.environments.rewards import ENVIRONMENTS
-from rollout.rewards.functions import check_arguments
+from rollout.rewards.functions import ENVIRONMENTS, check_arguments
 from rollout.user_code import UserCode
 
 log = logging.getLogger("paceline")

@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 # The functions below, and the tests, look up built-ins in this copy, which the model's code does not share.
-__builtins__ = dict(vars(builtins))
+__builtins__ = dict(vars(builtins))  # type: ignore[assignment]
 
 TESTS_FILE = "<tests>"
 SCALARS = {type(None), bool, int, float, complex, str, bytes}
