@@ -16,7 +16,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [check, test, test-runs, test-browser, test-cluster, test-downloads, test-faults, test-vllm test-libtpu]
+        targets:
+          [check, test, test-runs, test-families, test-browser, test-cluster, test-downloads, test-faults, test-vllm test-libtpu]
     steps:
       - name: Make room for PyTorch and vLLM
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
