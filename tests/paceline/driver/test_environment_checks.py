@@ -67,7 +67,7 @@ def test_tools_that_the_template_would_drop_are_refused_unless_the_format_is_giv
         (["cluster.environments=2"], "cluster.environments does nothing"),
         (["rewards.correctness=right"], "names no function"),
         (["rewards.functions=[]"], "rewards.functions is empty"),
-        (["env.tools=python", "data.raw_prompts=true"], "need the chat template"),
+        (["env.tools=python", "data.raw_prompts=true"], "gets no chat template"),
         (["env.tools=python", "env.concurrent_episodes=4"], "less than one group of 8"),
         ([f"rewards.functions={WORLDS}:knows_its_world"], "the run has no env.factory"),
         (["rewards.functions=unit_tests"], "line 1 of .*: it has no tests"),
