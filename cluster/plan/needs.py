@@ -56,7 +56,9 @@ def paused_bytes(
         return 0
     arch, new_tokens = workload.arch, workload.rollout.max_new_tokens
     # On the host, the keys and values are whole, however many devices a sampler has.
-    shape = SamplerShape(arch, BYTES[dtype], 1, slots, workload.group_size, workload.longest_prompt, new_tokens)
+    shape = SamplerShape(
+        arch, BYTES[dtype], 1, slots, workload.group_size, workload.longest_prompt, new_tokens, has_turns=True
+    )
     return engine.paused_bytes(shape, samplers, workload.open_episodes, on_cpu=platform == "cpu")
 
 

@@ -67,7 +67,9 @@ class EmbeddedLimits:
 
 def _tiling(shape: SamplerShape) -> Tiling:
     """Returns an accelerator's tiling. Its numbers of slots and of prompts are the same on every platform."""
-    return choose_tiling(False, shape.episodes, shape.group_size, shape.longest_prompt, shape.max_new_tokens)
+    return choose_tiling(
+        False, shape.episodes, shape.group_size, shape.longest_prompt, shape.max_new_tokens, shape.has_turns
+    )
 
 
 def _cache_bytes(shape: SamplerShape) -> int:
