@@ -55,7 +55,13 @@ class Family:
         self.reference = load_family(self.folder)
 
     def learner(self, devices=1, **options):
-        return make_learner(self.folder, self.scratch / "checkpoints", devices, **options)
+        # Remat is slow to compile, so only the tests on four devices have it.
+        return make_learner(self.folder, self.scratch / "checkpoints", devices, remat=devices > 1, **options)
+
+    @cached_property
+    def untrained(self):
+        """A learner for the tests that take no step."""
+        return self.learner()
 
     @cached_property
     def engine(self):
@@ -72,7 +78,7 @@ class Family:
     @cached_property
     def logits(self):
         """A function from stacked weights to the learner's logits for `TOKENS`."""
-        learner = self.learner()
+        learner = self.untrained
         shape = row_shape("xla", len(TOKENS), len(TOKENS), len(TOKENS))
         episode = replace(random_groups(0)[0].episodes[1], tokens=(0,))
         (batch,) = pack([Example(Group(0, Prompt(TOKENS, "", ""), (episode,)), episode, 1.0)], shape, rows=1)
@@ -128,7 +134,7 @@ def finish(engine, *requests):
 def test_logits_match_transformers(family):
     expected = logits_of(family.reference)
     assert expected.std() > 0.5
-    assert np.abs(family.logits(family.learner().state["weights"]) - expected).max() < 1e-4
+    assert np.abs(family.logits(family.untrained.state["weights"]) - expected).max() < 1e-4
 
 
 @pytest.mark.parametrize(("devices", "tensor_parallel"), [(1, 1), (4, 2)])
@@ -157,7 +163,7 @@ def test_the_export_has_the_learners_logits_and_keeps_all_other_tensors(family, 
 
 def test_the_engines_logprobs_match_transformers_on_a_first_and_a_later_turn(family):
     engine = family.engine
-    engine.load_weights(family.learner().snapshot())
+    engine.load_weights(family.untrained.snapshot())
 
     def assert_matches(request, output):
         expected = reference_logprobs(family.reference, request.prompt + request.sampled, output.tokens).detach()

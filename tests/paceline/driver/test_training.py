@@ -6,8 +6,10 @@ from statistics import fmean
 
 import numpy as np
 import pytest
+import torch
 
 from paceline import PacelineError, load_config, train
+from tests.families import load_family, write_family
 from tests.runs import assert_each_step_has_its_own_tickets, episodes, metrics, toy_task, weights
 from tests.tiny import assert_trees_close, make_tokenizer, reference_logprobs, reference_model
 
@@ -216,6 +218,20 @@ def test_the_whole_loop_learns_on_vllm(ray_head, task, layout):
             *task, *layout, "rollout.engine=vllm", "rollout.temperature=0.8", "steps=14", patches="vllm_on_cpu"
         )
     )
+
+
+@VLLM
+def test_a_whole_run_with_experts_and_deltanet_agrees_with_vllm_on_two_devices(ray_head, tmp_path):
+    """tests/rollout/engines/test_vllm_families.py runs the same loop for every family, in one process."""
+    model = write_family(tmp_path / "start", "qwen3.5-moe", linear_value_head_dim=8)
+    settings = "rollout.engine=vllm", "rollout.tensor_parallel=2", "rl.group_size=4", "steps=3", "eval.prompts=0"
+    result = ray_head.train(*toy_task(tmp_path, model), *settings, patches="vllm_on_cpu")
+    assert [row["step"] for row in result.metrics] == [1, 2, 3]
+    for row in result.metrics:
+        assert row["policy_gap"] < 1e-4 < row["grad_norm"]
+        assert row["experts/overruled"] == 0 and row["experts/max_load"] > 1
+    before, after = (load_family(folder)(torch.arange(20)[None]).logits for folder in (model, result.model))
+    assert (after - before).abs().max() > 0.1
 
 
 @VLLM
