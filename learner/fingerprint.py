@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-AXIS_FACTORS = 0x9E3779B1, 0x7FEB352D, 0x846CA68B
+AXIS_FACTORS = 0x9E3779B1, 0x7FEB352D, 0x846CA68B, 0x27D4EB2F
 """A large odd number for each axis. A flat index would not do, since an array may have over 2³² elements."""
 
 

@@ -30,10 +30,17 @@ def worth_rechecking(measured: Iterable[Example], version: int, limit: float) ->
     candidates = [example for example in measured if any(one.version == version for one in example.episode.segments)]
     if not candidates:
         return []
+    # An episode that went on after a swap has only the later version's experts, so rounding would add to its gap.
+    candidates = [example for example in candidates if _has_experts_of(example, version)] or candidates
     longest = max(candidates, key=lambda example: _last_position(example, version))
     others = [example for example in candidates if example is not longest]
     others.sort(key=lambda example: (suspicion(example, limit), _last_position(example, version)), reverse=True)
     return [longest, *others]
+
+
+def _has_experts_of(example: Example, version: int) -> bool:
+    routing = example.episode.routing
+    return routing is not None and routing.version == version
 
 
 def _last_position(example: Example, version: int) -> int:

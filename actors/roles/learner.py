@@ -72,5 +72,9 @@ class LearnerActor(OnDevices):
 
     def _build_learner(self, setup: LearnerSetup) -> None:
         from learner.update import Learner
+        from policy.files.layout import exported_layout
 
         self._learner = Learner(setup, self._devices[setup.device_slice], compile_ahead=True)
+        if setup.start and setup.steps:
+            # This fetches the tensors that the export copies. During the export, a download would look like a hang.
+            exported_layout(setup.model)

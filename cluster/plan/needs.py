@@ -21,6 +21,8 @@ SNAPSHOTS = 2
 """The object store holds this many, because one may be on its way while Ray has yet to free the one before."""
 STORE_ALLOWANCE = GIB
 """The room for everything else that passes through the object store, such as a step's episodes."""
+OTHER_MODULES_SHARE = 0.2
+"""An allowance for the encoders of images and sound in a model's files, as a share of its language model."""
 DISK_ALLOWANCE = GIB
 """The disk that every host needs, even if it downloads no weights."""
 UNKNOWN_MODEL_DISK = 30 * GIB
@@ -122,7 +124,8 @@ def _download_bytes(workload: Workload) -> int:
     if workload.learner_holds == "checkpoint" and not workload.model.lora:
         return 0
     # Every rank reads a part of each file, and so downloads them all. They are nearly always in bfloat16.
-    return elements(workload.arch) * BYTES["bfloat16"]
+    size = elements(workload.arch) * BYTES["bfloat16"]
+    return size + int(size * OTHER_MODULES_SHARE) if workload.arch.other_modules else size
 
 
 def _stored_bytes(layout: Layout, host: int, snapshot: int) -> int:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from policy.experts.on_cpu import Activation, block_size, gated, mlps_in_blocks
+from policy.experts.in_blocks import Activation, block_size, gated, mlps_in_blocks
 from policy.experts.router import Chosen, Shares
 from policy.products import precision_for
 from policy.sharding import sharding
@@ -28,7 +28,7 @@ BY_EXPERT = jax.lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
 
 def has_grouped_product(mesh: Mesh) -> bool:
     """Returns whether the platform's compiler has a grouped product of its own."""
-    return mesh.devices.flat[0].platform != "cpu"
+    return mesh.devices.flat[0].platform == "tpu"
 
 
 def mix(
@@ -44,7 +44,7 @@ def mix(
     (row_axes,) = sharding(mesh, ["rows"], [len(x)]).spec
     expert_axes, hidden_axis = sharding(mesh, ["experts", "hidden"], down.shape[:2]).spec
     exchanges_rows = bool(row_axes and expert_axes) and "expert" in mesh.shape
-    on_cpu = not has_grouped_product(mesh)
+    in_blocks = not has_grouped_product(mesh)
 
     def on_each_device(by_token: tuple[Hidden, Chosen, Shares], gate_up: jax.Array, down: jax.Array) -> Hidden:
         if hidden_axis and mesh.shape[hidden_axis] > 1:
@@ -56,7 +56,7 @@ def mix(
         x, chosen, shares = (array.reshape(-1, array.shape[-1]) for array in by_token)
         if expert_axes:
             chosen -= jax.lax.axis_index(expert_axes) * len(down)
-        out = _mix_own_experts(x, chosen, shares, gate_up, down, activation, on_cpu).reshape(by_token[0].shape)
+        out = _mix_own_experts(x, chosen, shares, gate_up, down, activation, in_blocks).reshape(by_token[0].shape)
         if exchanges_rows:
             out = jax.lax.psum(jax.lax.psum_scatter(out, "expert", tiled=True), "tensor")
         elif expert_axes:
@@ -76,7 +76,7 @@ def _mix_own_experts(
     gate_up: jax.Array,
     down: jax.Array,
     activation: Activation,
-    on_cpu: bool,
+    in_blocks: bool,
 ) -> Float[Array, "tokens hidden"]:
     """Returns, in float32, what the experts in `gate_up` and `down` add. `chosen` counts from the first of them."""
     experts = len(down)
@@ -86,7 +86,7 @@ def _mix_own_experts(
     order = jnp.argsort(expert_of_pair)
     places = jnp.argsort(order).reshape(chosen.shape)
     sizes = (expert_of_pair[:, None] == jnp.arange(experts)).sum(axis=0, dtype=jnp.int32)
-    if on_cpu:
+    if in_blocks:
         block = block_size(chosen.size, experts)
         # The last block may reach past the last pair.
         order = jnp.pad(order, (0, block))
@@ -99,7 +99,7 @@ def _mix_own_experts(
 def _ragged_mlps(
     activation: Activation, pairs: jax.Array, sizes: jax.Array, gate_up: jax.Array, down: jax.Array
 ) -> jax.Array:
-    """Runs each expert on its stretch of the pairs, with the grouped product that an accelerator's compiler has."""
+    """Runs each expert on its stretch of the pairs, with the grouped product that the TPU's compiler has."""
     product = partial(
         jax.lax.ragged_dot_general,
         group_sizes=sizes,

@@ -3,7 +3,7 @@
 import json
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from itertools import chain
@@ -64,11 +64,13 @@ def load_weights(model: ModelSource, mesh: Mesh, dtype: Dtype) -> Weights:
             if name in tensors:
                 return read_merged(name, index)
             experts, outputs, inputs = index
-            each = [
-                np.concatenate([read_merged(part, (slice(None), inputs)) for part in parts])[outputs]
-                for parts in parameter.expert_names(name)[experts]
-            ]
-            return np.stack(each)
+            return np.stack([read_expert(parts, outputs, inputs) for parts in parameter.expert_names(name)[experts]])
+
+        def read_expert(parts: Sequence[str], outputs: slice, inputs: slice) -> np.ndarray:
+            if len(parts) == 1:
+                return read_merged(parts[0], (outputs, inputs))
+            # Only the gate and up matrices are joined, and no mesh divides their outputs.
+            return np.concatenate([read_merged(part, (slice(None), inputs)) for part in parts])[outputs]
 
         def read(parameter: Parameter, index: Index) -> np.ndarray:
             inner = index[1:] if parameter.layers else index

@@ -11,7 +11,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from policy.files.source import ModelSource
-from policy.files.tensors import StoredTensor, is_within, list_model_tensors
+from policy.files.tensors import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    StoredTensor,
+    is_within,
+    list_model_tensors,
+    list_tensors,
+    read_index,
+    usual_name,
+)
 from policy.parameters import Parameter, by_tensor_name
 
 TRAINER_WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -44,24 +53,39 @@ class Layout:
 
 
 def exported_layout(model: ModelSource) -> Layout:
-    """Returns the export's layout. If the starting model may have other tensors to keep, this downloads its weights."""
+    """Returns the export's layout. This downloads those of the starting model's files that have tensors to keep."""
     arch = model.architecture
     with_experts = {name: parameter for name, parameter in by_tensor_name(arch).items() if parameter.row.per_expert}
-    other_modules = arch.other_modules
-    if not other_modules:
+    if not arch.other_modules:
         return Layout(renamed={}, split=with_experts, others={})
 
-    stored = list_model_tensors(model.folder(weights=True), arch, str(model.weights_location))
+    names, others = _stored_tensors(model)
     renamed = {}
     if arch.multimodal:
         # The language model's names must be of the same age as the others, or transformers cannot convert them.
-        if any(OLD_PREFIX in tensor.name for tensor in stored.values()):
+        if any(OLD_PREFIX in name for name in names):
             renamed = {"model.": OLD_PREFIX, "lm_head.": "language_model.lm_head."}
         else:
             renamed = {"model.": "model.language_model."}
-    others = [tensor for name, tensor in stored.items() if is_within(name, other_modules)]
+    stored = set(map(usual_name, names))
     return Layout(
         renamed=renamed,
         split={name: parameter for name, parameter in with_experts.items() if name not in stored},
         others={TRAINER_WRAPPERS.sub("", tensor.name): tensor for tensor in others},
     )
+
+
+def _stored_tensors(model: ModelSource) -> tuple[list[str], list[StoredTensor]]:
+    """Returns the names of all the starting model's tensors, and the tensors that are outside its language model."""
+    arch, location = model.architecture, model.weights_location
+    owner = str(location)
+    if SINGLE_FILE in location.files():
+        tensors = list_model_tensors(model.folder(weights=True), arch, owner)
+        names = [tensor.name for tensor in tensors.values()]
+    else:
+        file_of = read_index(location.fetch([INDEX_FILE]), owner)
+        names = list(file_of)
+        files = sorted({file_of[name] for name in names if is_within(usual_name(name), arch.other_modules)})
+        folder = location.fetch([INDEX_FILE, *files])
+        tensors = list_tensors((folder / file for file in files), owner, arch.other_modules)
+    return names, [tensor for name, tensor in tensors.items() if is_within(name, arch.other_modules)]

@@ -65,6 +65,10 @@ def prepare_tokenizer(
             edited[GENERATION_FILE] = json.dumps(generation | {"eos_token_id": ids}, indent=2)
     if settings:
         edited[SETTINGS_FILE] = json.dumps(_read_if_present(folder / SETTINGS_FILE, owner) | settings, indent=2)
+    if not tokenizer.chat_template:
+        # An older multimodal model keeps its template for its processor, where the tokenizer does not look.
+        tokenizer.chat_template = _read_if_present(folder / "chat_template.json", owner).get("chat_template")
+    _forget_tokens_without_embedding(tokenizer, model.architecture.vocab)
     return replace(model, edited_files=edited), tokenizer
 
 
@@ -104,13 +108,31 @@ def stop_tokens(model: ModelSource, tokenizer: "PreTrainedTokenizerBase") -> tup
     return tuple(sorted(set(listed)))
 
 
+def _forget_tokens_without_embedding(tokenizer: "PreTrainedTokenizerBase", vocab: int) -> None:
+    """Makes plain text of the special tokens that the model lacks and has no need of, such as Gemma 3 1B's for images.
+
+    A token that the template writes, or that begins or ends a text, stays, and `check_tokenizer` refuses it.
+    """
+    needed = f"{tokenizer.chat_template} {tokenizer.bos_token} {tokenizer.eos_token}"
+    beyond = [token for token_id, token in tokenizer.added_tokens_decoder.items() if token_id >= vocab]
+    if not beyond or any(token.content in needed or not token.special for token in beyond):
+        return
+    state = json.loads(tokenizer.backend_tokenizer.to_str())
+    state["added_tokens"] = [token for token in state["added_tokens"] if token["id"] < vocab]
+    # tokenizers has no method that removes a token.
+    tokenizer.backend_tokenizer.__setstate__(json.dumps(state).encode())
+
+
 def _load(folder: Path, model: ModelSource, owner: str) -> tuple["PreTrainedTokenizerBase", bool]:
     """Returns the tokenizer, and whether it replaces the one that transformers would have built."""
     from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
     # Without its files, transformers builds an empty tokenizer and says nothing.
     if not any((folder / file).exists() for file in VOCABULARY_FILES):
-        raise PacelineError(f"{owner} has no tokenizer.json. Save the tokenizer beside the weights.")
+        raise PacelineError(
+            f"{owner} has no tokenizer.json. Save the tokenizer beside the weights, in transformers' format. "
+            "A Mistral's tekken.json is not read."
+        )
     # transformers' own errors do not say which file is damaged.
     for name in (SETTINGS_FILE, "special_tokens_map.json", "added_tokens.json"):
         _read_if_present(folder / name, owner)

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 
+from learner.examples import Example
+from learner.recheck import worth_rechecking
 from policy.base.episodes import Episode, Prompt
 from policy.base.routing import Routing, choice_dtype, split_routing
 from rollout.engines.embedded.engine import JaxEngine
@@ -193,6 +195,16 @@ def test_the_policy_replays_and_its_router_learns_while_the_reference_routes_its
     expected = {name: parameter.grad.numpy() for name, parameter in model.named_parameters()}
     assert np.abs(expected["model.layers.0.mlp.gate.weight"]).max() > 1e-3
     assert_trees_close(by_name(learner, gradient_of(learner, groups).arrays), expected, 1e-5)
+
+
+def test_the_gap_check_prefers_episodes_whose_experts_are_those_of_the_checked_version():
+    (group,) = with_random_routing(random_groups(0, [(1, 0, 0, 0.5)]))
+    examples = [Example(group, one, 1.0, measured=np.asarray(one.logprobs)) for one in group.episodes]
+    longest, *others = worth_rechecking(examples, version=0, limit=1)
+    rerouted = replace(longest.episode, routing=replace(longest.episode.routing, version=1))
+    swapped = replace(longest, episode=rerouted)
+    assert {id(one) for one in worth_rechecking([swapped, *others], version=0, limit=1)} == set(map(id, others))
+    assert worth_rechecking([swapped], version=0, limit=1)[0] is swapped
 
 
 def test_the_load_counts_real_tokens_and_a_shared_prompt_once(folder, tmp_path):

@@ -70,7 +70,7 @@ def test_the_result_and_its_gradients_are_those_of_running_every_expert(devices,
     assert_right(make_mesh(jax.devices()[:devices], tensor, expert))
 
 
-def test_an_accelerators_grouped_product_may_leave_anything_after_the_last_expert(monkeypatch):
+def test_a_tpus_grouped_product_may_leave_anything_after_the_last_expert(monkeypatch):
     ragged = mixture._ragged_mlps
 
     @jax.custom_vjp

@@ -22,8 +22,11 @@ def add_tensors(folder, tensors):
 
 def exported(folder, scratch, **options):
     make_learner(folder, scratch, **options).export(str(scratch / "export"))
-    files = (scratch / "export").glob("*.safetensors")
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+    return stored_in(scratch / "export")
+
+
+def stored_in(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 @pytest.mark.parametrize("old_names", [True, False])
@@ -71,3 +74,17 @@ def test_weight_decay_leaves_a_frozen_tensor_as_it_is(tmp_path):
     before = {key: np.array(value) for key, value in learner.state["weights"].items()}
     state, _ = learner._programs.apply(learner.state, learner._programs.zeros(), 0.1)
     assert [key for key, value in state["weights"].items() if (value == before[key]).all()] == ["output_scale"]
+
+
+def test_the_export_needs_only_the_starting_files_that_have_other_tensors(tmp_path):
+    folder = write_family(tmp_path / "start", "gemma3-multimodal")
+    whole = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    file_of = {name: f"model-{'text' if 'language_model' in name else 'vision'}.safetensors" for name in whole}
+    for file in set(file_of.values()):
+        save_file({name: whole[name] for name in whole if file_of[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": file_of}))
+    learner = make_learner(folder, tmp_path)
+    (folder / "model-text.safetensors").unlink()
+    learner.export(str(tmp_path / "export"))
+    np.testing.assert_equal(stored_in(tmp_path / "export"), whole)

@@ -12,7 +12,7 @@ from policy.base.errors import PacelineError
 from policy.files.source import find_model
 from policy.files.tokenizer import check_tokenizer, prepare_tokenizer, stop_tokens
 from tests.policy.files.folders import edit_json, exported
-from tests.tiny import END_OF_TURN, EOS, TEMPLATE, make_tokenizer
+from tests.tiny import END_OF_TURN, EOS, TEMPLATE, VOCAB, make_tokenizer
 
 TEXT = "The 12 geese and 345 hens of the farm.\nThe sum of 30 is 42."
 
@@ -60,6 +60,33 @@ def test_a_fitting_class_gives_what_transformers_does(copy_of, family, label):
         model, tokenizer = prepare_tokenizer(find_model(str(folder)))
     assert tokenizer.encode(TEXT) == transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
     assert not corrections and prompts_digest("rows", model) == "rows"
+
+
+@pytest.mark.parametrize("is_in_template", [False, True])
+def test_a_special_token_without_an_embedding_is_text_unless_the_template_writes_it(copy_of, is_in_template):
+    """Gemma 3 1B has such a token for images."""
+    folder, tokenizer = copy_of(), make_tokenizer()
+    tokenizer.add_tokens([f"<unused{n}>" for n in range(VOCAB - len(tokenizer))])
+    as_text = tokenizer.encode("an <image>")
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    assert max(tokenizer.encode("an <image>")) == VOCAB
+    if is_in_template:
+        tokenizer.chat_template += "<image>"
+    tokenizer.save_pretrained(folder)
+    model, tokenizer = prepare_tokenizer(find_model(str(folder)))
+    if is_in_template:
+        with pytest.raises(PacelineError, match=f"{VOCAB + 1} tokens but embeddings for {VOCAB}"):
+            check_tokenizer(model, tokenizer)
+    else:
+        check_tokenizer(model, tokenizer)
+        assert tokenizer.encode("an <image>") == as_text
+
+
+def test_a_template_that_is_kept_for_the_processor_is_found(copy_of):
+    folder = copy_of()
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    assert prepare_tokenizer(find_model(str(folder)))[1].chat_template == TEMPLATE
 
 
 def test_a_tokenizer_that_was_saved_broken_is_refused(copy_of):

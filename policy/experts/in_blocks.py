@@ -1,4 +1,4 @@
-"""Runs the experts' MLPs on a CPU, where XLA's grouped product would pass every token through every expert.
+"""Runs the experts' MLPs on a CPU or a GPU, where XLA's grouped product would pass every token through every expert.
 
 A loop walks over the sorted pairs of a token and an expert, one block at a time, and skips the experts that no token
 chose. A block belongs to one expert. If it reaches past that expert's pairs, the next block overwrites the excess.
