@@ -37,6 +37,14 @@ class ExaminedLearnerActor(ExaminedActor, LearnerActor):
 
         return await self._run(run)
 
+    async def try_experts(self, setup: LearnerSetup, devices: slice) -> float:
+        def run() -> float:
+            from learner.experts_check import experts_error
+
+            return experts_error(setup, self._devices[devices])
+
+        return await self._run(run)
+
     async def learn_and_compare(self, groups: list[Group]) -> tuple[Update, str | None]:
         """Learns, and also returns where the gap was over the limit. In a real run that would have stopped it."""
         return await self.learn(groups), self._examined.disagreement

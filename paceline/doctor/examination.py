@@ -85,6 +85,9 @@ class Examination:
                 await self._try_collectives(finding)
             async with self._check("attention kernel") as finding:
                 await self._try_attention(finding)
+            if self._setups.learner.model.architecture.experts:
+                async with self._check("experts") as finding:
+                    await self._try_experts(finding)
             async with self._check("start", needed=True) as finding:
                 await self._start_roles(finding)
             await self._try_steps()
@@ -162,6 +165,14 @@ class Examination:
         finding.figure = (
             f"{kernel} is {error:.1e} from plain attention at {setup.longest_episode:,} tokens (limit {limit:g})"
         )
+        if not error <= limit:
+            raise PacelineError(finding.figure)
+
+    async def _try_experts(self, finding: Finding) -> None:
+        setup, limit = self._setups.learner, error_limit(self._plan)
+        devices = slice(self._plan.learner_devices)
+        error, *_ = await call_all(self._ranks, ExaminedLearnerActor.try_experts, setup, devices)
+        finding.figure = f"the grouped products and their gradients are {error:.1e} from plain ones (limit {limit:g})"
         if not error <= limit:
             raise PacelineError(finding.figure)
 

@@ -9,6 +9,7 @@ from policy.base.errors import PacelineError
 from policy.base.redaction import redact
 
 ANOTHER_ENGINE = "Use the versions in constraints.txt. If it still fails, use rollout.engine=jax or report this output."
+WRONG_KERNEL = "Use the versions in constraints.txt. If it still fails, do not train: report this output."
 CHECKS = {
     "versions": "Install with `pip install -c constraints.txt`, or build the image again.",
     "tokens": "Set it in the driver's environment. On GKE, add it to the Secret that --secret names.",
@@ -20,7 +21,8 @@ CHECKS = {
     "host versions": "Install the same packages on every host, or give all pods the same image.",
     "chips": "Check that no other process holds the chips. On a divided TPU host, try cluster.placement=fused.",
     "collectives": "Check that the learner's hosts can reach each other. A faulty link needs another slice.",
-    "attention kernel": "Use the versions in constraints.txt. If it still fails, do not train: report this output.",
+    "attention kernel": WRONG_KERNEL,
+    "experts": WRONG_KERNEL,
     "start": "If memory ran out, lower learner.micro_batch_tokens or rollout.vllm_memory_fraction.",
     "weight sync": ANOTHER_ENGINE,
     "engine": ANOTHER_ENGINE,
@@ -30,6 +32,8 @@ CHECKS = {
     "checkpoint": "Set output_dir to a gs:// path, or to a volume that every learner host can write at the same place.",
 }
 """Each check's name, and the way out if it fails."""
+FOR_SOME_MODELS = {"experts"}
+"""These checks are listed only once they have been made."""
 
 
 class Halted(Exception):
@@ -49,7 +53,7 @@ class Findings:
     """Prints each line as soon as it is known, since a later check may take minutes."""
 
     def __init__(self) -> None:
-        self._findings = {name: Finding(name) for name in CHECKS}
+        self._findings = {name: Finding(name) for name in CHECKS if name not in FOR_SOME_MODELS}
         self.about: dict[str, Any] = {}
         """What was examined, for a bug report."""
         self.rates: dict[str, float] = {}
@@ -61,7 +65,7 @@ class Findings:
     @contextmanager
     def check(self, name: str, *, needed: bool = False) -> Iterator[Finding]:
         """The body sets the figure, and fails by raising. If the check is `needed` by later ones, a failure halts."""
-        finding, halts = self._findings[name], False
+        finding, halts = self._findings.setdefault(name, Finding(name)), False
         try:
             yield finding
             finding.ok = True

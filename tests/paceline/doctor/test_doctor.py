@@ -68,8 +68,8 @@ def failures(record):
     return {name: check["figure"] for name, check in failed.items()}
 
 
-def assert_passed(record):
-    assert record["ok"] and "All 18 checks passed" in record["printed"], record["printed"]
+def assert_passed(record, checks=18):
+    assert record["ok"] and f"All {checks} checks passed" in record["printed"], record["printed"]
     assert all(check["figure"] for check in record["checks"]) and min(record["rates"].values()) > 0
 
 
@@ -92,7 +92,7 @@ def test_it_passes_with_a_gang_and_a_host_for_samplers(doctor):
 @pytest.mark.cluster
 def test_it_passes_with_experts_and_with_attention_that_comes_only_in_the_fourth_layer(doctor):
     config = MODELS["qwen3.5-moe"] | {"num_hidden_layers": 8, "layer_types": None, "architectures": None}
-    assert_passed(record := doctor(*FUSED, config=config))
+    assert_passed(record := doctor(*FUSED, config=config), checks=19)
     assert (record["layers_tried"], record["layers"]) == (2, 8)
     assert "xla is 0.0e+00 from" not in record["printed"]
 

@@ -6,11 +6,14 @@ import jax
 import pytest
 import transformers
 
+from learner.experts_check import experts_error
 from learner.kernel_check import attention_error
 from learner.setup import LearnerSetup
 from paceline import PacelineError, load_config
 from paceline.doctor.credentials import check_tokens
+from paceline.doctor.setups import ROUNDED_LIMIT
 from policy import attention
+from policy.experts import mixture
 from policy.families.known import KNOWN
 from policy.families.registry import read_architecture
 from policy.files.random_model import RandomModel, with_few_layers
@@ -78,3 +81,19 @@ def test_the_kernel_check_tries_every_kind_of_attention(monkeypatch, broken_head
 
     monkeypatch.setattr("learner.kernel_check.packed_attention", with_a_wrong_window)
     assert attention_error(replace(setup, seed=broken_head_size), jax.devices()[:1])[1] > 0.05
+
+
+def test_the_experts_check_passes_a_tpus_products_and_fails_a_gradient_for_the_wrong_expert(monkeypatch):
+    monkeypatch.setattr(mixture, "has_grouped_product", lambda _: True)
+    model = RandomModel("m", None, family_shape("qwen3-moe"))
+    setup = LearnerSetup(model, "bfloat16", expert_parallel=2, longest_episode=24, micro_batch_tokens=32)
+    assert 0 < experts_error(setup, jax.devices()) < ROUNDED_LIMIT
+
+    @jax.custom_vjp
+    def misplace_gradient(weights):
+        return weights
+
+    misplace_gradient.defvjp(lambda weights: (weights, None), lambda _, slope: (slope[::-1],))
+    ragged = mixture._ragged_mlps
+    monkeypatch.setattr(mixture, "_ragged_mlps", lambda *given: ragged(*given[:-1], misplace_gradient(given[-1])))
+    assert experts_error(replace(setup, seed=1), jax.devices()) > 2 * ROUNDED_LIMIT
