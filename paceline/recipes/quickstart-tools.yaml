@@ -24,18 +24,20 @@ rewards:
   correctness: says_the_number
 
 rl:
-  prompts_per_step: 4
-  group_size: 8
+  prompts_per_step: 8
+  group_size: 4
 
 optimizer:
   learning_rate: 2.0e-5
 
 rollout:
   max_new_tokens: 64
+  # Rare mistakes, such as a misspelt name, then come up often enough to learn from.
+  temperature: 1.25
 
 learner:
   # A row then holds a whole group, which computes its prompt once.
-  micro_batch_tokens: 480
+  micro_batch_tokens: 288
   remat: false
 
 eval:
