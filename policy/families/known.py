@@ -76,7 +76,7 @@ _SMOLLM_2 = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 1e5,
 }
-_CONFIGS = {
+_CONFIGS: dict[str, dict[str, Any]] = {
     "meta-llama/Llama-3.1-8B-Instruct": _LLAMA_3_1 | _sizes(layers=32, hidden=4096, heads=32, mlp=14336),
     "meta-llama/Llama-3.1-70B-Instruct": _LLAMA_3_1 | _sizes(layers=80, hidden=8192, heads=64, mlp=28672),
     "Qwen/Qwen3-0.6B": _QWEN_3 | _sizes(layers=28, hidden=1024, heads=16, mlp=3072),

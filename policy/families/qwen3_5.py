@@ -82,7 +82,8 @@ class Qwen35Moe(Qwen35):
         config.require({"norm_topk_prob": True})
         mixture = read_experts(config, shared_width=config.size("shared_expert_intermediate_size"))
         fields = _read_fields(config, mlp_key="moe_intermediate_size")
-        return cls(**fields | {"mlp": mixture.active_width}, mixture=mixture)
+        fields["mlp"] = mixture.active_width
+        return cls(**fields, mixture=mixture)
 
     def kind(self, layer: int) -> LayerKind:
         return LayerKind(self.mixer(layer), self.mixture)

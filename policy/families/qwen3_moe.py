@@ -31,7 +31,9 @@ class Qwen3Moe(Qwen3):
     def read(cls, config: ConfigFile) -> Self:
         config.require(FIXED)
         mixture = read_experts(config, normalised=config.flag("norm_topk_prob"))
-        return cls(**read_like_llama(config) | {"mlp": mixture.active_width}, mixture=mixture)
+        fields = read_like_llama(config)
+        fields["mlp"] = mixture.active_width
+        return cls(**fields, mixture=mixture)
 
     def kind(self, layer: int) -> LayerKind:
         return LayerKind(self.attention(), self.mixture)

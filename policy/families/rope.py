@@ -56,7 +56,7 @@ def rope_section(config: ConfigFile) -> ConfigFile:
     """Returns RoPE's settings, for a model in which all layers have the same."""
     # transformers 5 writes rope_parameters; earlier releases wrote rope_theta and rope_scaling.
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    outer = {key: config.values[key] for key in ("rope_theta", "partial_rotary_factor") if key in config.values}
+    outer = {key: value for key, value in config.values.items() if key in ("rope_theta", "partial_rotary_factor")}
     return section.with_defaults(outer)
 
 

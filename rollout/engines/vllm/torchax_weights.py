@@ -84,7 +84,7 @@ class TorchaxWeights:
             if jax.default_backend() == "cpu":
                 # On the CPU backend, many collectives in flight at once can deadlock.
                 jax.block_until_ready(pending[key])
-        found = defaultdict(set)
+        found: dict[str, set[int]] = defaultdict(set)
         for key, parts in jax.device_get(pending).items():
             for name, copies in zip(self._sources[key].names, parts, strict=True):
                 found[name].update(map(int, copies))
