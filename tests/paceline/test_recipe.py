@@ -70,7 +70,7 @@ def test_a_recipe_saved_on_windows(tmp_path):
         ("--steps=3", "without dashes"),
         ("model=m", "such as model.name"),
         ("quickstart steps 3", "Argument 3 is not key=value"),
-        ("quikstart", "There is no recipe quikstart. Name a YAML file, or one of: gsm8k, llama3.1-70b-v7x, "),
+        ("quikstart", "There is no recipe quikstart. Name a YAML file, or one of: gemma3-4b-v6e, gsm8k, "),
         ("steps=ten", "steps=ten is not allowed. It should be a valid integer."),
         ("rl.group_size=1", "rl.group_size=1 is not allowed. It should be greater than or equal to 2."),
         ("cluster.samplers=0", "It should be 'auto' or greater than 0."),

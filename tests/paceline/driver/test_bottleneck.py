@@ -32,7 +32,7 @@ def test_no_count_is_advised_that_would_be_refused(most, advice):
     ("settings", "advice"),
     [
         (["env.concurrent_episodes=16"], ["Episodes wait for env.concurrent_episodes=16. Resume with up to 32"]),
-        (["rl.prompts_per_step=96"], ["wait for room in an environment", "quickstart-tools environments=3"]),
+        (["rl.prompts_per_step=192"], ["wait for room in an environment", "quickstart-tools environments=3"]),
         ([], ["samplers=2", "rl.max_lag=1, so that more episodes are open", "environments=2"]),
         (["env.concurrent_episodes=32"], ["rl.max_lag=1 and more env.concurrent_episodes"]),
     ],
