@@ -3,7 +3,7 @@
 # SmolLM2-135M learns to call a tool that looks up a person's number, and then to repeat the result.
 # docs/recipes.md has the measured result.
 run_name: quickstart-tools
-steps: 14
+steps: 20
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from paceline.doctor.findings import CHECKS
+from paceline.doctor.findings import CHECKS, FOR_SOME_MODELS
 from tests.fakes import driver
 from tests.families import MODELS
 from tests.hosts import Machines, tpu_variables
@@ -45,7 +45,8 @@ def run_doctor(environment, folder, *arguments, before="", faults=""):
     result = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
     assert result.stdout, result.stderr
     record = json.loads(result.stdout)
-    assert [check["name"] for check in record["checks"]] == list(CHECKS)
+    always_listed = [check["name"] for check in record["checks"] if check["name"] not in FOR_SOME_MODELS]
+    assert always_listed == [name for name in CHECKS if name not in FOR_SOME_MODELS]
     assert result.returncode == (0 if record["ok"] else 1)
     assert not list(folder.glob("runs/.doctor*"))
     record["printed"] = result.stderr
