@@ -82,7 +82,6 @@ bench-scaling: install
 
 bench-turns: $(VENV)/.test $(VLLM_VENV)/.installed
 	$(VENV)/bin/python -m benchmarks.turns --max-lag 1
-	$(VENV)/bin/python -m benchmarks.turns --max-lag 0
 	$(VENV)/bin/python -m benchmarks.turns --engine jax
 	$(VLLM_VENV)/bin/python -m benchmarks.turns --engine vllm
 

@@ -70,10 +70,15 @@ def slots(folder: Path, max_lag: int) -> None:
 
 
 def history(folder: Path, engine_name: str) -> None:
-    """Prints how many tokens a real engine prefills, with four times as many conversations open as it has slots."""
+    """Prints how many tokens a real engine prefills, with twice as many conversations open as it has slots."""
+    import tests
+
+    # One of vLLM's dependencies installs a package called tests, which would hide the folder in this checkout.
+    tests.__path__ = [str(Path(__file__).parents[1] / "tests")]
     from tests.hooks import patches
 
     if engine_name == "vllm":
+        patches.VLLM_BYTES = 64 << 20
         patches.vllm_on_cpu()
     import jax
 
@@ -88,7 +93,7 @@ def history(folder: Path, engine_name: str) -> None:
     engine = make_engine(setup, jax.devices()[:1])
     sampler = Sampler(engine, setup.concurrent_episodes)
     sampler.load(snapshot_of(reference_model(model)))
-    prompts = [(number, *range(5, 104)) for number in range(8)]
+    prompts = [(number, *range(5, 104)) for number in range(4)]
     groups = converse(sampler, prompts, group_size=4, turns=TURNS, budget=896, reply_tokens=40, wait=16)
     finished = sum(len(group.prompt.tokens) + len(episode.tokens) for group in groups for episode in group.episodes)
     print(f"{engine_name} prefilled {engine.prefilled_tokens / finished:.2f} times the finished episodes' tokens.")

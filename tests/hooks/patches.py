@@ -17,6 +17,8 @@ from rollout.engines.vllm.start import prepare_for_vllm
 # A test imports this folder as a package. An actor has the folder itself on its path.
 kernel_stand_ins = importlib.import_module(__name__.replace("patches", "kernel_stand_ins"))
 
+VLLM_BYTES = 4 << 20
+"""The memory that vLLM is told of. A small figure keeps its KV cache small, and so the tests quick."""
 WRONG_FROM = None
 """The position from which the stand-in for vLLM's attention is sabotaged."""
 
@@ -41,8 +43,8 @@ def vllm_on_cpu():
 
     from tpu_inference import utils
 
-    # A CPU device has no memory statistics. A small figure keeps the KV cache small, and so the tests quick.
-    utils.hbm_usage_bytes = lambda devices: [(0, (4 << 20) // len(devices))] * len(devices)
+    # A CPU device has no memory statistics.
+    utils.hbm_usage_bytes = lambda devices: [(0, VLLM_BYTES // len(devices))] * len(devices)
 
     # On a CPU a device array can alias the runner's input buffer, which it refills while the step is queued.
     device_put = utils.general_device_put

@@ -1,6 +1,7 @@
 """Conversations on both engines, judged by transformers and by the learner."""
 
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -43,7 +44,9 @@ def engine(request, tiny):
         stop_strings=(STOP_STRING,),
         tokenizer=make_tokenizer().backend_tokenizer.to_str(),
     )
-    return make_engine(setup, jax.devices()[:1])
+    # vLLM's prefix cache serves a history only if it has room for all open conversations.
+    with mock.patch.object(patches, "VLLM_BYTES", 12 << 20):
+        return make_engine(setup, jax.devices()[:1])
 
 
 @pytest.fixture
