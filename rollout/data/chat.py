@@ -31,7 +31,7 @@ With the real date, a run's prompts would change at midnight, and a later evalua
 type Messages = list[dict[str, Any]]
 
 
-class _TemplateFailed(Exception):
+class TemplateFailed(Exception):
     """The chat template raised an error. It is a program, so that error may be of any type."""
 
 
@@ -56,8 +56,8 @@ class Chat:
     def marks(self) -> TurnMarks:
         def render_sample(messages: Messages) -> str:
             try:
-                return self._apply(self._with_system_prompt(messages), None)
-            except _TemplateFailed:
+                return self.apply_template(self._with_system_prompt(messages), None)
+            except TemplateFailed:
                 # If the template fails on real rows too, they will say so.
                 return ""
 
@@ -116,7 +116,7 @@ class Chat:
         messages = [as_written(message, row) if "tool_calls" in message else message for message in messages]
         try:
             text = self._render_messages(self._with_system_prompt(messages), self.tools(content, row))
-        except _TemplateFailed as error:
+        except TemplateFailed as error:
             raise PacelineError(
                 f"{row}: the chat template failed: {error}. Check the row and data.chat_template_kwargs."
             ) from None
@@ -130,7 +130,7 @@ class Chat:
         """Returns the text that the model sees for messages that are not a row's own, such as an environment's."""
         try:
             return self._render_messages(self._with_system_prompt(messages), tools)
-        except _TemplateFailed as error:
+        except TemplateFailed as error:
             raise PacelineError(
                 f"The chat template failed: {error}. Check the prompt and data.chat_template_kwargs."
             ) from None
@@ -168,28 +168,29 @@ class Chat:
 
     def _render_messages(self, messages: Messages, tools: Tools | None) -> str:
         if all(message.get("content") is not None for message in messages):
-            return self._apply(messages, tools)
+            return self.apply_template(messages, tools)
         # A message that only calls tools has no content. Some templates show the calls only if it is null. Others
         # fail on a null, or print it as "None", and need an empty text.
         with_empty = [message | {"content": message.get("content") or ""} for message in messages]
         with_null = [{"content": None} | message for message in messages]
         try:
-            text = self._apply(with_null, tools)
-        except _TemplateFailed:
-            return self._apply(with_empty, tools)
+            text = self.apply_template(with_null, tools)
+        except TemplateFailed:
+            return self.apply_template(with_empty, tools)
         if "None" not in text:
             return text
-        other = self._apply(with_empty, tools)
+        other = self.apply_template(with_empty, tools)
         return other if other.replace("None", "") == text.replace("None", "") else text
 
-    def _apply(self, messages: Messages, tools: Tools | None) -> str:
+    def apply_template(self, messages: Messages, tools: Tools | None) -> str:
+        """Renders exactly these messages and the generation prompt, or raises `TemplateFailed`."""
         kwargs = template_variables(self.config)
         if tools:
             kwargs["tools"] = tools
         try:
             text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **kwargs)
         except Exception as error:
-            raise _TemplateFailed(" ".join(str(error).split())[:300]) from None
+            raise TemplateFailed(" ".join(str(error).split())[:300]) from None
         return str(text)
 
 

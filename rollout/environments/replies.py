@@ -10,7 +10,7 @@ from typing import Any
 
 from policy.base.episodes import Message, Tokens
 from policy.base.errors import PacelineError
-from rollout.data.chat import Chat, template_variables
+from rollout.data.chat import Chat, TemplateFailed
 from rollout.data.tools import Tools
 from rollout.environments.fences import Fence, FencedEncoder
 
@@ -35,19 +35,13 @@ TOOL = {
 def render(chat: Chat, after_question: list[Message], tools: Tools) -> str:
     """Renders a stand-in question, the given messages and the generation prompt."""
     messages = [{"role": "user", "content": QUESTION}, *after_question]
-    variables = template_variables(chat.config)
-    if tools:
-        variables["tools"] = tools
     try:
-        text = chat.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **variables)
-    except Exception as error:
-        # A template is a program, and can raise anything.
-        reason = " ".join(str(error).split())[:300]
+        return chat.apply_template(messages, tools)
+    except TemplateFailed as reason:
         raise PacelineError(
             f"The chat template failed on an environment's tools or replies: {reason}. "
             "Check data.chat_template and data.chat_template_kwargs."
         ) from None
-    return str(text)
 
 
 def after_answer(replies: list[Message]) -> list[Message]:
