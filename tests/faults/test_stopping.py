@@ -52,10 +52,12 @@ def test_however_a_run_is_stopped_it_resumes_to_the_same_bits(tiny, tmp_path):
         assert "Traceback" not in finish(driver, status=130)
 
         driver = run_to(9, resumed_after=7)
+        # The learner outlives a killed driver by a moment, in which it may or may not finish a save that is under way.
+        status_when(driver, run, lambda _: 8 in saved(run))
         driver.kill()
         driver.wait()
 
-        driver = run_to(11, resumed_after=saved(run)[-1])
+        driver = run_to(11, resumed_after=8)
         head.terminate()
         wait_for(driver, "The driver's host is about to be taken away")
         assert "Step 11 is saved" in finish(driver, status=143)
