@@ -8,7 +8,8 @@ import uuid
 
 from actors.launcher import Launcher
 from actors.role_table import Role
-from actors.roles.learner import LearnerActor, SnapshotParts
+from actors.roles.learner import LearnerActor
+from actors.roles.sync import SnapshotPart
 from actors.supervised import SupervisedActor, call_all
 from cluster.hosts.devices import Rank
 from cluster.hosts.reservation import joined
@@ -91,17 +92,26 @@ class Gang:
         self.version += 1
         return updates[0]
 
-    async def open_snapshot(self) -> SnapshotParts:
+    async def open_snapshot(self) -> list[SnapshotPart]:
         """Has each rank begin to copy the newest version off its devices, and returns references to the chunks."""
         opened = await call_all(self.actors, LearnerActor.open_snapshot)
         parts = []
         for actor, (manifest, chunk_count) in zip(self.actors, opened, strict=True):
-            parts.append((manifest, [actor.send(LearnerActor.chunk, index) for index in range(chunk_count)]))
+            chunks = [actor.send(LearnerActor.chunk, index) for index in range(chunk_count)]
+            parts.append(SnapshotPart(manifest, chunks))
         return parts
 
-    async def close_snapshot(self, parts: SnapshotParts) -> None:
+    def with_changes(self, parts: list[SnapshotPart], last: list[SnapshotPart]) -> list[SnapshotPart]:
+        """Has each rank compare its chunks with those of the `last` snapshot, and adds references to the changes."""
+        compared = []
+        for actor, part, last_part in zip(self.actors, parts, last, strict=True):
+            pairs = zip(last_part.chunks, part.chunks, strict=True)
+            compared.append(part._replace(changes=[actor.send(LearnerActor.changes, old, new) for old, new in pairs]))
+        return compared
+
+    async def close_snapshot(self, parts: list[SnapshotPart]) -> None:
         """Waits until the chunks have left the devices, and frees their memory there."""
-        await self._launcher.runtime.wait_for_results([chunk for _, chunks in parts for chunk in chunks])
+        await self._launcher.runtime.wait_for_results([chunk for part in parts for chunk in part.chunks])
         await call_all(self.actors, LearnerActor.close_snapshot)
 
     async def save(self) -> None:

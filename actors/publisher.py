@@ -12,8 +12,8 @@ from actors.gang import Gang
 from actors.notifier import Notifier
 from actors.pool import Pool
 from actors.roles.fused import FusedActor
-from actors.roles.learner import SnapshotParts
 from actors.roles.sampler import SamplerActor
+from actors.roles.sync import Loaded, SnapshotPart
 from actors.supervised import SupervisedActor
 from policy.base.errors import PacelineError
 
@@ -27,7 +27,16 @@ class Publisher(ABC):
     def __init__(self, learner: Gang) -> None:
         self.versions: WeakKeyDictionary[Sampler, int] = WeakKeyDictionary()
         """The version that each sampler holds. One that has not yet loaded any is not listed."""
+        self.last_loads: WeakKeyDictionary[Sampler, Loaded] = WeakKeyDictionary()
+        """What it cost each sampler to load that version."""
         self._learner = learner
+
+    @property
+    def costliest_load(self) -> Loaded:
+        """The most bytes and the longest swap among the last loads of the samplers that are ready."""
+        loads = [self.last_loads[sampler] for sampler in self.samplers]
+        fetched_bytes = max((load.fetched_bytes for load in loads), default=0)
+        return Loaded(fetched_bytes, max((load.swap_s for load in loads), default=0.0))
 
     @property
     @abstractmethod
@@ -53,14 +62,16 @@ class FusedPublisher(Publisher):
         return [self._actor] if self._actor.is_ready else []
 
     async def publish(self) -> None:
-        await self._actor.call(FusedActor.hand_over)
+        self.last_loads[self._actor] = await self._actor.call(FusedActor.hand_over)
         self.versions[self._actor] = self._learner.version
 
 
 @dataclass(frozen=True)
 class _Offer:
     version: int
-    parts: SnapshotParts
+    parts: list[SnapshotPart]
+    changes_since: int | None = None
+    """If the parts have changes, this is the version to which they apply."""
 
 
 class SplitPublisher(Publisher):
@@ -68,6 +79,9 @@ class SplitPublisher(Publisher):
 
     Whenever `changed` is notified, one task looks for samplers that do not hold the version on offer, and starts a load
     on each. So a sampler that is slow, new or a replacement catches up by itself, and holds nobody up.
+
+    A sampler that holds the last version fetches only the changes from a learner rank on another host. Every other
+    sampler fetches whole chunks, which on the rank's own host it reads where they lie.
     """
 
     is_fused = False
@@ -91,13 +105,30 @@ class SplitPublisher(Publisher):
         # At most two snapshots may be alive, so a sampler that still loads an older one is waited for.
         await self._changed.until(lambda: all(loading >= version - 1 for loading in self._loading.values()))
         is_first = self._offer is None
-        # The object store can free the last snapshot before the next one is made.
-        self._offer = None
-        self._offer = _Offer(version, await self._learner.open_snapshot())
+        if not self._crosses_hosts():
+            # The object store can free the last snapshot before the next one is made.
+            self._offer = None
+        self._offer = self._new_offer(version, await self._learner.open_snapshot())
         self._changed.notify()
         await self._learner.close_snapshot(self._offer.parts)
         if is_first:
             await self._changed.until(self._all_with_a_host_are_ready)
+
+    def _crosses_hosts(self) -> bool:
+        return any(sampler.node != rank.node for sampler in self.samplers for rank in self._learner.actors)
+
+    def _new_offer(self, version: int, parts: list[SnapshotPart]) -> _Offer:
+        if last := self._offer:
+            return _Offer(version, self._learner.with_changes(parts, last.parts), changes_since=last.version)
+        return _Offer(version, parts)
+
+    def _parts_for(self, sampler: Sampler, offer: _Offer) -> list[SnapshotPart]:
+        """Returns the offer's parts, without the changes that this sampler cannot use or would gain nothing from."""
+        holds_the_last = self.versions.get(sampler) == offer.changes_since
+        return [
+            part if holds_the_last and rank.node != sampler.node else part._replace(changes=None)
+            for rank, part in zip(self._learner.actors, offer.parts, strict=True)
+        ]
 
     def _all_with_a_host_are_ready(self) -> bool:
         return bool(self.samplers) and all(sampler.is_ready for sampler in self._pool.actors if sampler.node)
@@ -120,7 +151,7 @@ class SplitPublisher(Publisher):
         try:
             # The pool replaces a sampler that is lost.
             with suppress(Lost):
-                await sampler.call(SamplerActor.load, offer.parts)
+                self.last_loads[sampler] = await sampler.call(SamplerActor.load, self._parts_for(sampler, offer))
                 self.versions[sampler] = offer.version
                 sampler.mark_ready()
         except PacelineError:

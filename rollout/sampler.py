@@ -1,8 +1,11 @@
 """The sampler turns orders into groups of episodes on one engine, and takes new weights between the engine's steps."""
 
 import heapq
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count
+
+from jax.sharding import Sharding
 
 from policy.base.episodes import Episode, Group, Segment
 from policy.base.routing import split_routing
@@ -60,6 +63,11 @@ class Sampler:
         self._ids = count()
         self.version = -1
         """The version of the weights that the engine holds, or -1 before the first snapshot."""
+
+    @property
+    def shardings(self) -> Mapping[str, Sharding]:
+        """The shardings in which the engine asks a snapshot for its tensors."""
+        return self._engine.shardings
 
     def add(self, order: Order) -> None:
         group = _OpenGroup(order)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from actors.roles.learner import LearnerActor
 from actors.roles.sampler import SamplerActor
+from actors.roles.sync import Loaded
 from learner.setup import LearnerSetup
 from rollout.setup import SamplerSetup
 
@@ -20,9 +21,10 @@ class FusedActor(LearnerActor, SamplerActor):
         await self._run(self._build_sampler, setup.sampler, serial)
         await self._run(self._build_learner, setup.learner)
 
-    async def hand_over(self) -> None:
+    async def hand_over(self) -> Loaded:
         """Gives the sampler the newest version, from device to device."""
-        await self._run_watched(lambda: self._sampler.load(self._learner.snapshot()))
+        swap_s = await self._run_watched(lambda: self._swap(self._learner.snapshot()))
+        return Loaded(fetched_bytes=0, swap_s=swap_s)
 
     def _before_importing_jax(self, setup: FusedSetup) -> None:  # type: ignore[override]
         super()._before_importing_jax(setup.sampler)

@@ -2,21 +2,19 @@
 
 import asyncio
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from actors.roles.on_devices import OnDevices
 from learner.setup import LearnerSetup, Update
 from policy.base.episodes import Group
 from policy.base.storage import open_path
+from policy.transfer.changes import Changes, find_changes
 
 if TYPE_CHECKING:
-    from policy.snapshot import Chunk, ChunkWriter
+    from policy.transfer.chunks import Chunk, ChunkWriter
 
 SAVE_S = 3600
 """The time limit for a save. Orbax limits the writing of the arrays, but not every request that it makes."""
-
-type SnapshotParts = list[tuple[bytes, list[Any]]]
-"""Each rank's manifest, and references to its chunks. The driver owns the chunks and never fetches them."""
 
 
 class LearnerActor(OnDevices):
@@ -45,7 +43,7 @@ class LearnerActor(OnDevices):
 
     async def open_snapshot(self) -> tuple[bytes, int]:
         """Returns the manifest of this rank's part of the newest version, and its number of chunks."""
-        from policy.snapshot import ChunkWriter
+        from policy.transfer.chunks import ChunkWriter
 
         self._writer = await self._run_watched(lambda: ChunkWriter(self._learner.snapshot()))
         return self._writer.manifest, len(self._writer)
@@ -53,6 +51,10 @@ class LearnerActor(OnDevices):
     async def chunk(self, index: int) -> "Chunk":
         """Returns one chunk. Unlike an object from `ray.put`, a result belongs to the caller and outlives the actor."""
         return await self._run_watched(self._writer.chunk, index)
+
+    async def changes(self, old: "Chunk", new: "Chunk") -> list[Changes] | None:
+        """Compares two versions of a chunk where they lie in the object store, beside the learner's next step."""
+        return await asyncio.to_thread(find_changes, old, new)
 
     async def close_snapshot(self) -> None:
         del self._writer

@@ -1,19 +1,26 @@
 """A sampler as an actor.
 
 Each `sample` call waits on a future of its own. One task steps the engine while any is open, and wakes them
-as their groups finish. `load` fetches meanwhile, and swaps the weights between two of the engine's steps.
+as their groups finish. `load` fetches and assembles a snapshot meanwhile, and swaps the weights between two of the
+engine's steps.
 """
 
 import asyncio
+import time
 from collections import deque
-from concurrent.futures import Future
 from dataclasses import replace
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
 
-from actors.roles.learner import SnapshotParts
 from actors.roles.on_devices import OnDevices
+from actors.roles.sync import Loaded, SnapshotPart
 from policy.base.episodes import Group
 from rollout.engines.registry import make_engine, prepare_process
 from rollout.setup import Order, SamplerSetup
+
+if TYPE_CHECKING:
+    from policy.snapshot import Snapshot
+    from policy.transfer.assembly import Arrival, HostSnapshot
 
 
 class SamplerActor(OnDevices):
@@ -25,6 +32,8 @@ class SamplerActor(OnDevices):
         self._waiting: dict[int, asyncio.Future[Group]] = {}
         self._generating: asyncio.Task[None] | None = None
         self._error: Exception | None = None
+        self._snapshot: HostSnapshot | None = None
+        """The host's copy of the engine's weights, to which the next version's changes apply."""
 
     async def start(self, setup: SamplerSetup, serial: int) -> None:
         await self._run(self._build_sampler, setup, serial)
@@ -45,16 +54,27 @@ class SamplerActor(OnDevices):
         if self._error:
             raise self._error
 
-    async def load(self, parts: SnapshotParts) -> None:
+    async def load(self, parts: list[SnapshotPart]) -> Loaded:
         """Swaps in a snapshot's weights. Ray does not fetch references that lie inside a list, so we do."""
-        from policy.snapshot import ChunkedSnapshot
+        from policy.transfer.assembly import HostSnapshot
 
-        fetching = [(manifest, [chunk.future() for chunk in chunks]) for manifest, chunks in parts]
-        # A busy sampler goes on generating until all are here. An idle one uploads each as it arrives.
-        for chunk in (chunk for _, chunks in fetching for chunk in chunks):
+        arrivals = [(part.manifest, _start_fetching(part)) for part in parts]
+        # Reading a large model's manifests takes a while, in which the event loop must still take orders.
+        snapshot = await asyncio.to_thread(HostSnapshot, arrivals, self._sampler.shardings, self._snapshot)
+        self._snapshot = snapshot
+        # A busy sampler goes on generating until every tensor is ready. An idle one uploads each as soon as it is.
+        for tensor in snapshot.assembling:
             if self._waiting:
-                await asyncio.wrap_future(chunk)
-        await self._run_watched(self._sampler.load, ChunkedSnapshot(fetching, Future.result))
+                await asyncio.wrap_future(tensor)
+        swap_s = await self._run_watched(self._swap, snapshot)
+        fetched = [chunk.result() for _, chunks in arrivals for chunk in chunks]
+        return Loaded(sum(piece.nbytes for chunk in fetched for piece in chunk), swap_s)
+
+    def _swap(self, snapshot: "Snapshot") -> float:
+        """Gives the engine the weights, and returns the seconds that it took."""
+        began = time.monotonic()
+        self._sampler.load(snapshot)
+        return time.monotonic() - began
 
     def _before_importing_jax(self, setup: SamplerSetup) -> None:
         prepare_process(setup)
@@ -91,3 +111,15 @@ class SamplerActor(OnDevices):
         while self._arrived:
             self._sampler.add(self._arrived.popleft())
         return self._sampler.step()
+
+
+def _start_fetching(part: SnapshotPart) -> "list[Arrival]":
+    async def fetch(chunk: Any, changes: Any) -> Any:
+        # The learner finds no changes to send for a chunk in which too much has changed.
+        if changes is not None and (found := await changes) is not None:
+            return found
+        return await chunk
+
+    loop = asyncio.get_running_loop()
+    pairs = zip_longest(part.chunks, part.changes or [])
+    return [asyncio.run_coroutine_threadsafe(fetch(chunk, changes), loop) for chunk, changes in pairs]

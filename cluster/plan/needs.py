@@ -10,6 +10,7 @@ from policy.base.config import Dtype
 from policy.base.routing import choice_dtype
 from policy.files.source import EXPORT_FILE_BYTES
 from policy.parameters import elements, parameters
+from policy.transfer.changes import MOST_CHANGES_SHARE
 from rollout.engines.limits import EngineLimits, SamplerShape
 
 PROCESS_BYTES = {"cpu": GIB, "gpu": 4 * GIB, "tpu": 12 * GIB}
@@ -71,6 +72,9 @@ def host_needs(
     ranks = len(layout.learner)
     snapshot = elements(workload.arch) * BYTES[dtype]
     memory = _processes_on(layout, host) * PROCESS_BYTES[platform] + paused
+    if layout.placement == "split":
+        # Each sampler puts the next version together in its host's memory.
+        memory += layout.samplers_by_host[host] * snapshot
     disk = DISK_ALLOWANCE
     if host < ranks:
         memory += _staging_bytes(workload, ranks, dtype)
@@ -134,7 +138,8 @@ def _stored_bytes(layout: Layout, host: int, snapshot: int) -> int:
     """Returns how much of one snapshot passes through the host's object store."""
     if layout.placement == "fused":
         return 0
-    if layout.samplers_by_host[host]:
-        return snapshot
     ranks = len(layout.learner)
-    return snapshot // ranks if host < ranks else 0
+    own_part = snapshot // ranks if host < ranks else 0
+    # A rank's host also holds the changes that it sends to samplers on other hosts.
+    changes = int(MOST_CHANGES_SHARE * own_part) if layout.hosts > 1 else 0
+    return changes + (snapshot if layout.samplers_by_host[host] else own_part)

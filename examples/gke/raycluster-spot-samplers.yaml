@@ -166,7 +166,7 @@ spec:
       ray.io/accelerator-type: TPU-V7X
       ray.io/tpu-topology: "2x2x1"
     rayStartParams:
-      object-store-memory: "33194786816"
+      object-store-memory: "41225048064"
     template:
       metadata:
         labels:
@@ -230,7 +230,7 @@ spec:
           resources:
             requests:
               cpu: "112"
-              memory: "148Gi"
+              memory: "156Gi"
               ephemeral-storage: "24Gi"
               google.com/tpu: "4"
             limits:
@@ -257,7 +257,7 @@ spec:
         - name: shm
           emptyDir:
             medium: Memory
-            sizeLimit: "35Gi"
+            sizeLimit: "43Gi"
         terminationGracePeriodSeconds: 300
   - groupName: samplers
     replicas: 0
@@ -331,7 +331,7 @@ spec:
           resources:
             requests:
               cpu: "112"
-              memory: "83Gi"
+              memory: "142Gi"
               ephemeral-storage: "5Gi"
               google.com/tpu: "4"
             limits:

@@ -265,7 +265,7 @@ spec:
             resources:
               requests:
                 cpu: "112"
-                memory: "172Gi"
+                memory: "202Gi"
                 ephemeral-storage: "24Gi"
                 google.com/tpu: "4"
               limits:

@@ -33,6 +33,7 @@ async def run_loop(config: Config, pipeline: Pipeline, recorder: Recorder, saver
             update = await learner.learn(collected.groups)
         with recorder.timing(Metric.SYNC_TIME):
             await dispatcher.publish(step)
+        recorder.synced(pipeline.publisher.costliest_load)
         await recorder.step(step, collected, update, len(pipeline.publisher.samplers), pipeline.team.chips_held)
         if step in config.trace_steps:
             await recorder.traces(step, await pipeline.tracer.finish())

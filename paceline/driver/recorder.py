@@ -14,6 +14,7 @@ from typing import Any
 
 from actors.clock import now
 from actors.ledger import Collected
+from actors.roles.sync import Loaded
 from learner.setup import Update
 from paceline.driver.divergence import DivergenceWatch
 from paceline.metrics.figures import Metrics, draw_metrics, episode_records, evaluation_metrics, finite, step_metrics
@@ -74,6 +75,7 @@ class Recorder:
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writing: asyncio.Future[None] | None = None
         self._times: Metrics = {}
+        self._sync: Metrics = {}
         self._step_began: float | None = None
         self._attempt_began = time.monotonic()
         self._next_report_at = 0.0
@@ -85,6 +87,9 @@ class Recorder:
         yield
         self._times[metric] = now() - began
 
+    def synced(self, load: Loaded) -> None:
+        self._sync = {Metric.SYNC_BYTES: load.fetched_bytes, Metric.SWAP_TIME: load.swap_s}
+
     def begin_step(self) -> None:
         """Starts the next step's clock. Call it after anything whose time belongs to no step."""
         self._step_began = now()
@@ -94,7 +99,7 @@ class Recorder:
         """Records a finished step. The next one begins at this moment."""
         groups = collected.groups
         times = self._times_of_step(collected, update)
-        row = step_metrics(step, groups, update.advantages) | update.metrics
+        row = step_metrics(step, groups, update.advantages) | update.metrics | self._sync
         row[Metric.SAMPLERS] = samplers
         if self._config.rl.objective.max_draws > 1:
             row |= draw_metrics(groups)

@@ -66,10 +66,12 @@ class Metric(StrEnum):
     LEARN_TIME = "time/learn"
     OPTIMIZER_TIME = "time/optimizer"
     SYNC_TIME = "time/sync"
+    SWAP_TIME = "time/swap"
     EVAL_TIME = "time/eval"
 
     # The hardware, and how well it was used.
     SAMPLERS = "samplers"
+    SYNC_BYTES = "sync/bytes"
     CHIPS = "chips"
     LEARNER_CHIPS = "chips/learner"
     CHIP_TFLOPS = "chip_tflops"

@@ -1,7 +1,10 @@
 """What a sampler needs from an inference engine. Tokens go in and come out as ids."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
+
+from jax.sharding import Sharding
 
 from policy.base.episodes import Finish, Tokens
 from policy.base.routing import Choices
@@ -46,6 +49,10 @@ class Output:
 class Engine(Protocol):
     prefilled_tokens: int
     """How many tokens have had their keys and values computed, other than by drawing them."""
+
+    @property
+    def shardings(self) -> Mapping[str, Sharding]:
+        """The sharding in which `load_weights` asks a snapshot for each tensor, in the order in which it asks."""
 
     def add(self, request: Request) -> None:
         """Queues the request for the next steps."""

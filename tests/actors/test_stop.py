@@ -54,7 +54,9 @@ def test_a_signal_does_not_wait_for_a_slow_start(simulation):
 def test_a_signal_does_not_wait_for_a_sampler_that_is_loading(simulation):
     class HangsAtVersionThree(Sampler):
         async def load(self, parts):
-            await (asyncio.Event().wait() if parts[0][0] == 3 else super().load(parts))
+            if parts[0].manifest == 3:
+                await asyncio.Event().wait()
+            return await super().load(parts)
 
     simulation.run("steps=6", learner=signals_in_step_three(signal.SIGTERM), sampler=HangsAtVersionThree)
     assert simulation.notes["saves"] == [3]

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from actors.clock import now
+from actors.roles.sync import Loaded
 from cluster.hosts.reservation import Reservation
 from learner.saves import MARKER
 from learner.setup import Update
@@ -133,7 +134,9 @@ class Sampler(Actor):
 
     async def load(self, parts):
         await asyncio.sleep(self.load_s)
-        self.version = parts[0][0]
+        self.version = parts[0].manifest
+        self.notes["loads"].append(SimpleNamespace(sampler=self.index, version=self.version, parts=parts))
+        return Loaded(fetched_bytes=sum(1 if part.changes else 100 for part in parts), swap_s=self.load_s)
 
     async def check(self):
         """Its engine never fails."""
@@ -235,7 +238,10 @@ class Learner(Actor):
         return self.learned, 1
 
     async def chunk(self, index):
-        return b""
+        return self.learned
+
+    async def changes(self, old, new):
+        self.notes["compared"].append((await old.future(), await new.future()))
 
     async def close_snapshot(self):
         """It holds none."""
@@ -260,6 +266,7 @@ class Fused(Learner, Sampler):
 
     async def hand_over(self):
         self.version = self.learned
+        return Loaded(fetched_bytes=0, swap_s=0.0)
 
 
 ROLES = {"learner": Learner, "sampler": Sampler, "scorer": Scorer, "fused": Fused, "environment": Environment}

@@ -7,6 +7,7 @@ from typing import Any
 
 from actors.roles.learner import LearnerActor
 from actors.roles.sampler import SamplerActor
+from actors.roles.sync import Loaded, SnapshotPart
 from learner.setup import LearnerSetup, Update
 from policy.base.episodes import Episode, Group
 from rollout.setup import Order, SamplerSetup
@@ -53,9 +54,10 @@ class SleepingSampler(SamplerActor):
     async def start(self, setup: SamplerSetup, serial: int) -> None:
         self._sampler = _Decoder(setup.concurrent_episodes, lambda: self.token_s)
 
-    async def load(self, parts: list[tuple[bytes, list[Any]]]) -> None:
-        await asyncio.gather(*(chunk for _, chunks in parts for chunk in chunks))
-        await self._run_watched(setattr, self._sampler, "version", int(parts[0][0]))
+    async def load(self, parts: list[SnapshotPart]) -> Loaded:
+        await asyncio.gather(*(chunk for part in parts for chunk in part.chunks))
+        await self._run_watched(setattr, self._sampler, "version", int(parts[0].manifest))
+        return Loaded(SNAPSHOT_BYTES, swap_s=0.0)
 
 
 class SleepingLearner(LearnerActor):
@@ -78,6 +80,9 @@ class SleepingLearner(LearnerActor):
 
     async def chunk(self, index: int) -> Any:
         return bytes(SNAPSHOT_BYTES)
+
+    async def changes(self, old: Any, new: Any) -> None:
+        """Its chunks are always sent whole."""
 
     async def close_snapshot(self) -> None:
         """It holds none."""

@@ -93,16 +93,16 @@ def vllm_keeps_old_weights():
 
 def wrong_layout(first_version=0):
     """Reverses the rows of the output head, which no checksum sees."""
-    from policy.snapshot import ChunkedSnapshot
+    from policy.transfer.assembly import HostSnapshot
 
-    tensor = ChunkedSnapshot.tensor
+    tensor = HostSnapshot.tensor
 
     def reversed_head(snapshot, name, sharding):
         value = tensor(snapshot, name, sharding)
         is_wrong = name == "lm_head.weight" and snapshot.version >= first_version
         return jax.device_put(value[::-1], sharding) if is_wrong else value
 
-    ChunkedSnapshot.tensor = reversed_head
+    HostSnapshot.tensor = reversed_head
 
 
 def wrong_layout_from_step_five():

@@ -54,7 +54,7 @@ class JaxEngine:
         self._tiling = tiling
         self._stop_tokens = setup.stop_tokens
         self._stop_strings = StopStrings(setup.stop_strings, setup.tokenizer) if setup.stop_strings else None
-        self._shardings = tensor_shardings(arch, mesh)
+        self.shardings = tensor_shardings(arch, mesh)
         self._weights: Weights = {}
         self._waiting: deque[Request] = deque()
         self._drawn_before_preemption: dict[int, Output] = {}
@@ -92,7 +92,7 @@ class JaxEngine:
             return decode(decoder, kept, prompts, tile, setup.stop_tokens, span, reading, setup.returns_routing)
 
         weights = {
-            name: jax.ShapeDtypeStruct(parameter.shape, setup.dtype, sharding=self._shardings[name])
+            name: jax.ShapeDtypeStruct(parameter.shape, setup.dtype, sharding=self.shardings[name])
             for name, parameter in by_tensor_name(arch).items()
         }
         cached = cache_sharding(arch, mesh)
@@ -195,7 +195,7 @@ class JaxEngine:
     def load_weights(self, snapshot: Snapshot) -> None:
         self._forget_caches()
         # Each tensor replaces its predecessor at once, so the device never holds two models.
-        for name, where in self._shardings.items():
+        for name, where in self.shardings.items():
             self._weights[name] = snapshot.tensor(name, where)
 
     def checksums(self) -> dict[str, int]:

@@ -92,12 +92,12 @@ class VllmEngine:
         # vLLM's exit hook takes the model for a PyTorch module, and raises.
         self._engine._finalizer.detach()
         self._runner = self._engine.model_executor.driver_worker.model_runner
-        shardings = tensor_shardings(arch, make_mesh(list(self._runner.mesh.devices.flat), len(devices)))
+        self.shardings = tensor_shardings(arch, make_mesh(list(self._runner.mesh.devices.flat), len(devices)))
         self._weights: TorchaxWeights | FlaxWeights
         if runs_on_torchax(arch):
-            self._weights = TorchaxWeights(self._runner, arch, setup.dtype, shardings)
+            self._weights = TorchaxWeights(self._runner, arch, setup.dtype, self.shardings)
         else:
-            self._weights = FlaxWeights(self._runner, arch, shardings)
+            self._weights = FlaxWeights(self._runner, arch, self.shardings)
 
     def add(self, request: Request) -> None:
         self._added.append(request)

@@ -10,6 +10,7 @@ from jax.sharding import Sharding
 from policy.families.architecture import Architecture
 from policy.parameters import Parameter, by_tensor_name
 from policy.snapshot import Snapshot, checksums
+from rollout.engines.vllm.upload_window import window_for
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -30,14 +31,18 @@ class FlaxWeights:
         variables = self._variables()
         # Started without weights, a tied Llama has a second variable for its head.
         twin = variables.pop(HEAD, None) if self._arch.tied else None
+        window = window_for([variable.get_value() for variable in variables.values()])
         # Tensors are taken in the snapshot's order, because its chunks arrive in that order.
         for name, parameter in self._parameters.items():
             variable = variables[name]
             old = variable.get_value()
+            window.make_room_for(old)
             new = snapshot.tensor(name, self._shardings[name])
             new = _to_engine_layout(new, parameter, self._arch.head_size, old.shape)
-            variable.set_value(jax.device_put(new, old.sharding).block_until_ready())
+            variable.set_value(jax.device_put(new, old.sharding))
+            window.add(variable.get_value())
         if twin is not None:
+            window.make_room_for(twin.get_value())
             twin.set_value(jax.device_put(variables[EMBEDDING].get_value(), twin.get_value().sharding))
 
     def checksums(self) -> dict[str, int]:

@@ -19,6 +19,7 @@ from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
 from policy.snapshot import Snapshot
 from rollout.engines.vllm.torchax_layout import Layout, Part, checksums_in, to_array
+from rollout.engines.vllm.upload_window import window_for
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -71,11 +72,14 @@ class TorchaxWeights:
 
     def load(self, snapshot: Snapshot) -> None:
         state = self._runner.state
+        window = window_for([state[key] for key in self._sources])
         for key, source in self._sources.items():
+            window.make_room_for(state[key])
             tensors = [snapshot.tensor(name, self._shardings[name]) for name in source.names]
             new = _converter(source.layout, state[key].sharding)(tensors)
             # Experts have a layout in memory that is not the default, and the compiled steps expect it.
-            state[key] = jax.device_put(new, state[key].format).block_until_ready()
+            state[key] = jax.device_put(new, state[key].format)
+            window.add(state[key])
 
     def checksums(self) -> dict[str, int]:
         pending = {}

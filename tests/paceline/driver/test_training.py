@@ -14,7 +14,7 @@ from tests.runs import assert_each_step_has_its_own_tickets, episodes, metrics, 
 from tests.tiny import assert_trees_close, make_tokenizer, reference_logprobs, reference_model
 
 COLUMNS = {"step", "reward/mean", "loss", "grad_norm", "policy_gap", "lag/max", "samplers", "tokens/generated", "mfu"}
-COLUMNS |= {f"time/{phase}" for phase in ("step", "sample", "score", "learn", "sync")}
+COLUMNS |= {f"time/{phase}" for phase in ("step", "sample", "score", "learn", "sync", "swap")} | {"sync/bytes"}
 FIELDS = {
     "ticket",
     "version",

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from policy.base.errors import PacelineError
-from policy.snapshot import ChunkedSnapshot, ChunkWriter, verify
+from policy.snapshot import verify
 from rollout.engines.interface import Request
 from rollout.engines.registry import make_engine
 from rollout.sampler import Sampler
@@ -28,6 +28,7 @@ from tests.tiny import (
     sampler_setup,
     snapshot_of,
 )
+from tests.transfer import load_through_chunks
 
 # Longer than two of vLLM's cache pages, so that its prefix cache gets hits.
 PROMPT = tuple(range(10, 50))
@@ -249,11 +250,8 @@ def test_a_learner_on_four_devices_feeds_each_family(kind, tiny, tmp_path, famil
     learner = make_learner(folder, tmp_path, devices=4, tensor_parallel=2)
     learner.learn(random_groups(0))
     learner.export(str(tmp_path / "model"))
-    writer, engine = (
-        ChunkWriter(learner.snapshot(), 4096),
-        make_engine(sampler_setup(folder, kind), jax.devices()[-devices:]),
-    )
-    Sampler(engine).load(ChunkedSnapshot([(writer.manifest, [writer.chunk(i) for i in range(len(writer))])]))
+    engine = make_engine(sampler_setup(folder, kind), jax.devices()[-devices:])
+    load_through_chunks(Sampler(engine), learner.snapshot())
     (output,) = generate(engine, Sampling(8, 1.0))
     assert gap(reference_model(tmp_path / "model"), output) < 1e-4
     assert gap(reference_model(folder), output) > 0.05

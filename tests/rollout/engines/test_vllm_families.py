@@ -13,7 +13,7 @@ import torch
 from policy.base.episodes import Prompt
 from policy.base.errors import PacelineError
 from policy.base.routing import join_routing
-from policy.snapshot import ChunkedSnapshot, ChunkWriter, verify
+from policy.snapshot import verify
 from rollout.engines.limits import SamplerShape
 from rollout.engines.registry import make_engine
 from rollout.engines.stop_strings import StopStrings
@@ -24,6 +24,7 @@ from rollout.setup import Order, SamplerSetup, Sampling, Turn
 from tests.families import load_family, write_family
 from tests.hooks import patches
 from tests.tiny import make_learner, make_tokenizer, perturb, reference_logprobs, sampler_setup, snapshot_of
+from tests.transfer import load_through_chunks
 
 pytestmark = pytest.mark.vllm
 
@@ -121,11 +122,6 @@ def start(case, scratch):
     return Served(folder, setup, learner, engines)
 
 
-def chunked(snapshot):
-    writer = ChunkWriter(snapshot, 4096)
-    return ChunkedSnapshot([(writer.manifest, [writer.chunk(index) for index in range(len(writer))])])
-
-
 def finish(sampler):
     while not (done := sampler.step()):
         pass
@@ -143,7 +139,7 @@ def test_the_loop_agrees_with_the_learner_after_the_weights_have_moved(served):
     samplers = {count: Sampler(engine) for count, engine in served.engines.items()}
     original = load_family(served.folder)
     for ticket, count in enumerate([1, 2, 1, 2]):
-        samplers[count].load(chunked(served.learner.snapshot()))
+        load_through_chunks(samplers[count], served.learner.snapshot())
         group = sample(samplers[count], ticket)
         metrics = served.learner.learn([group]).metrics
         assert metrics["policy_gap/tokens"] == GROUP_SIZE * NEW_TOKENS
@@ -185,7 +181,7 @@ def test_bfloat16_stays_within_the_default_policy_gap(serve, tmp_path):
     sampler = Sampler(make_engine(replace(served.setup, dtype="bfloat16"), jax.devices()[:1]))
     lengths = {"longest_episode": len(PROMPT.tokens) + NEW_TOKENS, "micro_batch_tokens": 80}
     learner = make_learner(served.folder, tmp_path, dtype="bfloat16", remat=False, **lengths)
-    sampler.load(chunked(learner.snapshot()))
+    load_through_chunks(sampler, learner.snapshot())
     assert 1e-4 < learner.learn([sample(sampler, 0)]).metrics["policy_gap"] < 0.05
 
 
