@@ -1,9 +1,11 @@
 """Finds where an answer first spells a stop string. Both engines use this, so they stop at the same token."""
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from tokenizers import Tokenizer
+
+from rollout.engines.interface import Request
 
 
 class StopStrings:
@@ -14,20 +16,28 @@ class StopStrings:
         # decoded, because a tokenizer may drop the space at the start of a text.
         self._reach = max(len(string.encode()) for string in strings) + 1
 
-    def end(self, tokens: Sequence[int], checked: int, turn_start: int = 0) -> int | None:
-        """Returns the length of the shortest prefix of `tokens` that spells a stop string, or None if none does.
+    def end(self, request: Request, drawn: Sequence[int], checked: int) -> int | None:
+        """Returns how many of the request's `drawn` tokens it takes to spell a stop string, or None if they spell none.
 
-        The first `checked` tokens are known to spell none, and those before `turn_start` are not looked at.
+        The first `checked` of them are known to spell none. Only the last few of those are read, so a call takes the
+        same time however long the answer is.
         """
-        # Decoding starts `_reach` tokens back. Ids beyond the tokenizer's vocabulary spell nothing, and do not count.
-        earlier = (at for at in reversed(range(turn_start, checked)) if self._is_known(tokens[at]))
-        start = next(islice(earlier, self._reach - 1, None), turn_start)
-        if not self._spells_one(tokens[start:]):
+        before = self._last_tokens(request, drawn, checked)
+        if not self._spells_one([*before, *drawn[checked:]]):
             return None
-        for end in range(checked + 1, len(tokens) + 1):
-            if self._spells_one(tokens[start:end]):
+        for end in range(checked + 1, len(drawn) + 1):
+            if self._spells_one([*before, *drawn[checked:end]]):
                 return end
         return None
+
+    def _last_tokens(self, request: Request, drawn: Sequence[int], checked: int) -> list[int]:
+        """Returns the last `_reach` tokens of the present turn that have been checked."""
+        newest_first = chain(
+            (drawn[at] for at in reversed(range(checked))),
+            (request.sampled[at] for at in reversed(range(request.turn_start, len(request.sampled)))),
+        )
+        # Ids beyond the tokenizer's vocabulary spell nothing, and do not count.
+        return list(islice(filter(self._is_known, newest_first), self._reach))[::-1]
 
     def _is_known(self, token: int) -> bool:
         return self._tokenizer.id_to_token(token) is not None

@@ -203,13 +203,12 @@ class JaxEngine:
 
     def _extend(self, answer: Answer, tokens: list[int], logprobs: list[float]) -> bool:
         """Adds the tokens to the answer, up to any stop string. Returns whether a stop string or token has ended it."""
-        end = None
-        if self._stop_strings:
-            so_far = [*answer.request.sampled, *answer.tokens, *tokens]
-            end = self._stop_strings.end(so_far, answer.length, answer.request.turn_start)
-        count = len(tokens) if end is None else end - answer.length
-        answer.tokens += tokens[:count]
-        answer.logprobs += logprobs[:count]
+        checked = len(answer.tokens)
+        answer.tokens += tokens
+        answer.logprobs += logprobs
+        end = self._stop_strings.end(answer.request, answer.tokens, checked) if self._stop_strings else None
+        if end is not None:
+            del answer.tokens[end:], answer.logprobs[end:]
         return end is not None or answer.tokens[-1] in self._stop_tokens
 
     def _forget_caches(self) -> None:

@@ -73,6 +73,8 @@ class VllmEngine:
                 generation_config="vllm",
                 # By default, vLLM's logprobs leave the temperature out.
                 logprobs_mode="processed_logprobs",
+                # tpu-inference finds this many of the likeliest tokens at every step, whatever the requests ask for.
+                max_logprobs=1,
                 enable_prefix_caching=True,
                 enable_return_routed_experts=setup.returns_routing,
                 # With this on, a request that is preempted for lack of KV cache silently goes on from a wrong token.
@@ -119,8 +121,7 @@ class VllmEngine:
                 self._latest[request.id] = answer
                 # A step adds one token, so only the last one has not been checked.
                 if self._stop_strings and answer.token_ids:
-                    so_far = [*request.sampled, *answer.token_ids]
-                    stopped = bool(self._stop_strings.end(so_far, len(so_far) - 1, request.turn_start))
+                    stopped = bool(self._stop_strings.end(request, answer.token_ids, len(answer.token_ids) - 1))
                 if stopped or answer.finished():
                     output = self._take(request.id)
                     if self._expert_dtype is not None:
@@ -190,6 +191,8 @@ class VllmEngine:
             ignore_eos=True,
             # A value of 0 should give the chosen token's logprob, but gives none.
             logprobs=1,
+            # Otherwise vLLM keeps a dict of objects for each token, which the garbage collector goes through.
+            flat_logprobs=True,
             detokenize=False,
             routed_experts_prompt_start=self._first_unrouted(first),
         )
@@ -223,6 +226,9 @@ class VllmEngine:
             return Output(request_id, (), (), None)
         if result.finish_reason not in (None, "stop", "length"):
             raise RuntimeError(f"vLLM ended a request with '{result.finish_reason}'.")
-        tokens = tuple(result.token_ids)
-        logprobs = tuple(candidates[token].logprob for token, candidates in zip(tokens, result.logprobs, strict=True))
+        tokens, flat = tuple(result.token_ids), result.logprobs
+        # Each position lists the token that was drawn, and then the likeliest one.
+        if tuple(flat.token_ids[start] for start in flat.start_indices) != tokens:
+            raise RuntimeError("vLLM returned logprobs for other tokens than it drew.")
+        logprobs = tuple(flat.logprobs[start] for start in flat.start_indices)
         return Output(request_id, tokens, logprobs, result.finish_reason)

@@ -313,3 +313,20 @@ def test_a_group_is_one_request_to_vllm_and_an_abort_leaves_nothing_of_it(build)
     assert [parent.n for parent in processor.parent_requests.values()] == [4, 4]
     assert sorted(output.id for output in engine.abort()) == list(range(8))
     assert not (processor.parent_requests or processor.request_states or processor.external_req_ids)
+
+
+@pytest.mark.parametrize("kind", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True)
+def test_vllm_fetches_two_logprobs_for_a_token_and_makes_no_object_of_them(build, model, monkeypatch):
+    from vllm.v1.engine import logprobs
+
+    widths, append = [], logprobs.append_logprobs_for_next_position
+
+    def note_width(kept, token_ids, *rest):
+        widths.append(len(token_ids))
+        append(kept, token_ids, *rest)
+
+    monkeypatch.setattr(logprobs, "append_logprobs_for_next_position", note_width)
+    monkeypatch.setattr("vllm.logprobs.Logprob", None)
+    assert gap(model, *generate(build(), Sampling(8, 1.0))) < 1e-4
+    # The token that was drawn and the likeliest one. vLLM's default would fetch 21.
+    assert widths == [2] * 8
