@@ -10,7 +10,7 @@ INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraint
 
 .PHONY: install quickstart test test-runs test-browser test-cluster test-downloads test-faults test-vllm test-libtpu check
 .PHONY: test-families bench bench-experts bench-parsers bench-quickstart bench-rows bench-sandbox bench-scaling bench-turns
-.PHONY: bench-sync chaos generated constraints
+.PHONY: bench-self-scaling bench-sync chaos generated constraints
 
 install: $(VENV)/.base
 
@@ -79,6 +79,9 @@ bench-sandbox: $(VENV)/.test
 
 bench-scaling: install
 	$(VENV)/bin/python -m benchmarks.scaling $(ARGS)
+
+bench-self-scaling: install
+	$(VENV)/bin/python -m benchmarks.self_scaling $(ARGS)
 
 bench-sync: install
 	$(VENV)/bin/python -m benchmarks.swap

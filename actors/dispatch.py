@@ -5,6 +5,7 @@ is a task of its own, which notifies `changed` when it ends. `collect` and `eval
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from actors.background import BackgroundTasks
 from actors.clock import now
@@ -18,6 +19,7 @@ from actors.retry_budget import RetryBudget
 from actors.roles.sampler import SamplerActor
 from actors.scoring import Scoring
 from actors.stop import Stop
+from actors.usage import Call, Draw, UsageMeter
 from policy.base.episodes import Group
 from rollout.setup import Order
 
@@ -34,6 +36,7 @@ class Dispatcher:
         balancer: LoadBalancer[Sampler],
         scoring: Scoring,
         environments: Environments | None,
+        meter: UsageMeter,
         *,
         tasks: BackgroundTasks,
         changed: Notifier,
@@ -46,12 +49,15 @@ class Dispatcher:
         self._balancer = balancer
         self._scoring = scoring
         self._environments = environments
+        self._meter = meter
         self._tasks = tasks
         self._changed = changed
         self._budget = budget
         self._stop = stop
         self._version: int | None = None
         """The newest version that tickets may start on."""
+        self._offered_at: dict[int, float] = {}
+        """Since when tickets may start on each of the versions that some still wait for. The oldest comes first."""
         self._group_size = 0
         """The number of episodes in the last order."""
         self._sampled_at: dict[Ticket, float] = {}
@@ -79,11 +85,15 @@ class Dispatcher:
 
         await self._changed.until(lambda: self._stop.reason or samplers_can_go_on())
         self._version = version
+        self._offered_at[version] = now()
         self._changed.notify()
 
     async def collect(self, step: int) -> Collected:
         """Waits for the step's scored groups. If a stop has been requested, it raises the reason instead."""
-        return await self._wait_for(self._ledger.tickets_of(step))
+        tickets = self._ledger.tickets_of(step)
+        collected = await self._wait_for(tickets)
+        self._offered_at.pop(self._ledger.version_for(tickets[0]), None)
+        return replace(collected, usage=self._meter.take(step))
 
     async def evaluate(self, prompts: int) -> Collected:
         """Returns a scored group for each of the first `prompts` held-out rows, from exactly the newest version."""
@@ -134,7 +144,7 @@ class Dispatcher:
 
     def _choose_actors(self, version: int) -> tuple[Sampler, Environment | None] | None:
         """Returns who would work on the next ticket, or None if it must wait."""
-        samplers = self._publisher.samplers
+        samplers = [sampler for sampler in self._publisher.samplers if not sampler.is_leaving]
         if not self._environments:
             sampler = self._balancer.choose(samplers, self._ledger.due(version) * self._group_size)
             return (sampler, None) if sampler else None
@@ -147,18 +157,24 @@ class Dispatcher:
     async def _sample(
         self, ticket: Ticket, order: Order, sampler: Sampler, environment: Environment | None, rounds: int
     ) -> None:
+        issued_at = now()
         try:
             # A sampler gets tickets while it is still loading weights. Otherwise the first to finish would get all.
             await sampler.until(lambda: self._holds(sampler, self._ledger.version_for(ticket)))
+            began = now()
             if self._environments and environment:
-                group = await self._environments.play(environment, order, sampler, self._ledger.steps_before(ticket))
+                played = await self._environments.play(environment, order, sampler, self._ledger.steps_before(ticket))
+                group = played.group
+                calls = [Call(began + one.began, began + one.ended, one.answers, one.tokens) for one in played.calls]
             else:
-                group = await self._sample_answers(order, sampler, rounds)
+                group, calls = await self._sample_answers(order, sampler, rounds)
         except Lost as lost:
             await self._budget.charge(str(ticket), lost.fault)
             self._ledger.hand_back(ticket)
         else:
             self._sampled_at[ticket] = now()
+            held_back_s = self._held_back_s(ticket, issued_at)
+            self._measure(ticket, Draw(sampler.name, order.group_size, held_back_s, now() - began, calls))
             self._scoring.add(ticket, group)
         self._balancer.release(sampler, order.group_size)
         if self._environments and environment:
@@ -166,12 +182,26 @@ class Dispatcher:
         self._busy.end()
         self._changed.notify()
 
-    async def _sample_answers(self, order: Order, sampler: Sampler, rounds: int) -> Group:
+    async def _sample_answers(self, order: Order, sampler: Sampler, rounds: int) -> tuple[Group, list[Call]]:
         began = now()
         group = await sampler.call(SamplerActor.sample, order)
         longest = max(len(episode.tokens) for episode in group.episodes)
         self._balancer.record_speed(sampler, (now() - began) / (rounds * longest))
-        return group
+        return group, [Call(began, now(), order.group_size, longest)]
+
+    def _held_back_s(self, ticket: Ticket, issued_at: float) -> float:
+        """Returns how long a ticket waited at the driver for a sampler with room."""
+        # With environments, it is their room that a ticket waits for. A later draw goes ahead of all other tickets.
+        if self._environments or self._ledger.draw_of(ticket):
+            return 0.0
+        oldest = next(iter(self._offered_at))
+        return issued_at - self._offered_at[max(oldest, self._ledger.version_for(ticket))]
+
+    def _measure(self, ticket: Ticket, draw: Draw) -> None:
+        if ticket.evaluates is None:
+            self._meter.add_draw(self._ledger.step_of(ticket), ticket.number, draw)
+        else:
+            self._meter.add_evaluation(draw)
 
     def _holds(self, sampler: Sampler, version: int) -> bool:
         """Returns whether the sampler holds this version or a newer one."""

@@ -8,11 +8,10 @@ from weakref import WeakKeyDictionary
 from actors.faults import Fault, Lost
 from actors.pool import Pool
 from actors.publisher import Sampler
-from actors.roles.environment import EnvironmentActor
+from actors.roles.environment import EnvironmentActor, Played
 from actors.roles.sampler import SamplerActor
 from actors.supervised import SupervisedActor
 from cluster.plan.layout import EPISODES_PER_ENVIRONMENT
-from policy.base.episodes import Group
 from rollout.environments.setup import EnvironmentSetup
 from rollout.setup import Order
 
@@ -36,6 +35,12 @@ class Environments:
         self._pool = pool
         self._setup: EnvironmentSetup = pool.role.setup
 
+    @property
+    def most_open_groups(self) -> int:
+        """How many groups of a training step the actors may have open at once."""
+        limits, group_size = self._limits(), self._setup.group_size
+        return min(self._setup.open_episodes // group_size, limits.actors * max(1, limits.each // group_size))
+
     def choose(self, is_evaluation: bool) -> Environment | None:
         """Returns the actor for the next group, or None if the group must wait until others have ended."""
         episodes = self._setup.eval_samples if is_evaluation else self._setup.group_size
@@ -57,16 +62,16 @@ class Environments:
     def release(self, actor: Environment, episodes: int) -> None:
         self.loads[actor] -= episodes
 
-    async def play(self, actor: Environment, order: Order, sampler: Sampler, steps_done: int) -> Group:
+    async def play(self, actor: Environment, order: Order, sampler: Sampler, steps_done: int) -> Played:
         """Has the actor play the order's episodes against the sampler. It raises `Lost` if either of them is."""
         if self._setup.env.concurrent_episodes != "auto":
             await self._divide_instances()
-        group = await actor.call(EnvironmentActor.play, order, sampler.handle, steps_done)
-        if group is None:
+        played = await actor.call(EnvironmentActor.play, order, sampler.handle, steps_done)
+        if played is None:
             await sampler.call(SamplerActor.check)
             nodes = [one.node for one in (actor, sampler) if one.node]
             raise Lost(Fault(f"{actor.name} could not reach {sampler.name}.", nodes))
-        return group
+        return played
 
     async def close(self) -> None:
         """Lets the idle actors end their processes. A busy one is not waited for, and is killed later."""

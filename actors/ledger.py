@@ -4,6 +4,7 @@ import heapq
 from collections import deque
 from dataclasses import dataclass, replace
 
+from actors.usage import Usage
 from policy.base.episodes import Group
 
 
@@ -29,6 +30,8 @@ class Collected:
     """How long it then waited for the last group to be scored."""
     busy_s: float | None
     """How long any sampler has had work since the last collection. It is None in the fused placement."""
+    usage: Usage | None = None
+    """How long a step's tickets waited for slots, and used them. It is None for an evaluation."""
 
 
 class Ledger:

@@ -24,6 +24,7 @@ from actors.stop import Stop
 from actors.supervised import SupervisedActor
 from actors.team import Team
 from actors.tracer import Tracer
+from actors.usage import UsageMeter
 from cluster.plan.planner import Plan
 from policy.base.episodes import Group
 
@@ -53,7 +54,9 @@ class Pipeline:
     ) -> None:
         self.tasks = tasks
         self.stop = stop
-        self.team = Team(roles, work.version, tasks, launcher, budget)
+        self._balancer = LoadBalancer[Sampler](plan.sizes.concurrent_episodes)
+        meter = UsageMeter(plan.sizes.concurrent_episodes, work.ledger.max_lag)
+        self.team = Team(roles, work.version, tasks, launcher, budget, self._balancer.load_of)
         self.learner = self.team.learner
         changed = self.team.changed
         self.publisher: Publisher
@@ -62,11 +65,11 @@ class Pipeline:
         else:
             self.publisher = SplitPublisher(self.learner, self.team.pools["sampler"], tasks, changed)
         self.tracer = Tracer(self.learner, self.publisher)
-        self._balancer = LoadBalancer[Sampler](plan.sizes.concurrent_episodes)
         self.scoring = Scoring(
             self.team.pools["scorer"],
             work.ledger,
             work.check_group,
+            meter,
             tasks=tasks,
             changed=changed,
             budget=budget,
@@ -81,6 +84,7 @@ class Pipeline:
             self._balancer,
             self.scoring,
             self.environments,
+            meter,
             tasks=tasks,
             changed=changed,
             budget=budget,

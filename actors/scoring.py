@@ -20,6 +20,7 @@ from actors.retry_budget import RetryBudget
 from actors.roles.scorer import ScorerActor
 from actors.stop import Stop
 from actors.supervised import SupervisedActor
+from actors.usage import UsageMeter
 from policy.base.episodes import Group
 from policy.base.errors import GivenUp
 from rollout.setup import ScorerSetup
@@ -49,6 +50,7 @@ class Scoring:
         pool: Pool[ScorerActor],
         ledger: Ledger,
         check_group: Callable[[Group], None],
+        meter: UsageMeter,
         *,
         tasks: BackgroundTasks,
         changed: Notifier,
@@ -62,6 +64,7 @@ class Scoring:
         self._setup: ScorerSetup = pool.role.setup
         self._ledger = ledger
         self._check_group = check_group
+        self._meter = meter
         self._tasks = tasks
         self._changed = changed
         self._budget = budget
@@ -125,6 +128,9 @@ class Scoring:
                 self._suspects.add(sampled.ticket)
                 heapq.heappush(self._queue, sampled)
         else:
+            if batch[0].is_for_training:
+                step = self._ledger.step_of(batch[0].ticket)
+                self._meter.add_scoring(step, now() - began, max(1, len(self._pool.ready)), self._setup.has_async)
             growth = BATCH_S / max(now() - began, BATCH_S / MAX_BATCH_GROWTH)
             self._batch_size = max(1, int(len(batch) * growth))
             for sampled, group in zip(batch, groups, strict=True):

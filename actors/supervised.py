@@ -45,6 +45,8 @@ class SupervisedActor[Actor: Worker]:
         """Whether its `start` method has returned."""
         self.has_been_ready = False
         """Whether it has ever been able to take work. A sampler needs its first weights for that."""
+        self.is_leaving = False
+        """Whether it gets no more work, and will be dismissed once it has finished what it has."""
         self.fault: Fault | None = None
         """Why the actor is gone, once it is."""
         self.changed = Notifier()

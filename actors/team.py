@@ -2,10 +2,13 @@
 
 The learner's role becomes a gang, and every other role a pool. A pool replaces an actor that is lost. A lost learner
 rank raises `Lost` in the attempt's task group, which ends the attempt.
+
+A sampler that is no longer wanted finishes its tickets first. One task dismisses such samplers whenever `changed` is
+notified, and gives back their hosts once all have gone.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from actors.background import BackgroundTasks
@@ -28,8 +31,9 @@ class Team:
         tasks: BackgroundTasks,
         launcher: Launcher,
         budget: RetryBudget,
+        sampler_load: Callable[[SupervisedActor[Any]], int],
     ) -> None:
-        """`version` is that of the weights that the learner starts with."""
+        """`version` is that of the learner's first weights, and `sampler_load` counts a sampler's open episodes."""
         self.changed = Notifier()
         """Notified whenever an actor comes, goes, gets new weights or finishes a piece of work."""
         (learner_role,) = (role for role in roles if role.is_gang)
@@ -41,6 +45,9 @@ class Team:
         self._loop_task = asyncio.current_task()
         self._tasks = tasks
         self._hosts = launcher.hosts
+        self._sampler_load = sampler_load
+        self._sampler_hosts = 0
+        """The number of hosts that the samplers' own group should have, once no sampler is leaving."""
 
     @property
     def actors(self) -> list[SupervisedActor[Any]]:
@@ -68,6 +75,7 @@ class Team:
         self._tasks.start(self.learner.watch())
         self._tasks.start(self._hosts.watch(until=self.learner.has_all_hosts))
         self.resize(plan)
+        self._tasks.start(self._keep_letting_samplers_go())
         if shared_folder:
             await joined([self.learner.check_shared(shared_folder)], "The learner's ranks")
         await self.learner.open()
@@ -84,8 +92,12 @@ class Team:
             return
         seats = plan.roles
         for name, pool in self.pools.items():
-            pool.shrink_to(len(seats[name]))
-        self._hosts.resize(plan.layout.sampler_hosts)
+            if name == "sampler":
+                pool.give_notice(len(seats[name]))
+            else:
+                pool.shrink_to(len(seats[name]))
+        self._sampler_hosts = plan.layout.sampler_hosts
+        self._let_samplers_go()
         for name, pool in self.pools.items():
             pool.grow_to(seats[name])
 
@@ -98,7 +110,19 @@ class Team:
         self.stop_resizing()
         for pool in self._pools_with_chips():
             pool.shrink_to(0)
-        self._hosts.resize(sampler_hosts=0)
+        self._sampler_hosts = 0
+        self._let_samplers_go()
+
+    async def _keep_letting_samplers_go(self) -> None:
+        while True:
+            await self.changed.wait()
+            self._let_samplers_go()
+
+    def _let_samplers_go(self) -> None:
+        if pool := self.pools.get("sampler"):
+            pool.dismiss_finished(self._sampler_load)
+            if not (pool.actors and pool.actors[-1].is_leaving):
+                self._hosts.resize(self._sampler_hosts)
 
     def _pools_with_chips(self) -> list[Pool[Any]]:
         return [pool for pool in self.pools.values() if pool.role.seats[0].chips]

@@ -30,6 +30,9 @@ class ClusterConfig(Section):
     samplers: Auto | Devices = "auto"
     """The number of samplers. `auto` fills the chips that the learner leaves, or the samplers' own hosts. On a CPU it
     is 1."""
+    max_samplers: Devices | None = None
+    """If this is set, the run adds samplers up to this number while they would shorten its steps, and lets them go
+    again, down to `samplers`. On TPUs it needs `sampler_topology`."""
     scorers: Devices = 1
     """The number of scorers. Each runs one call of a plain reward function at a time, or many of an `async` one."""
     environments: Auto | Devices = "auto"

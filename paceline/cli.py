@@ -114,7 +114,7 @@ def _score(file: Annotated[str, typer.Argument(metavar="FILE")], arguments: Argu
 @app.command("scale", context_settings=HELP)
 def _scale(
     run: RunName,
-    counts: Annotated[list[str], typer.Argument(metavar="samplers=N scorers=N environments=N")],
+    counts: Annotated[list[str], typer.Argument(metavar="samplers=N max_samplers=N scorers=N environments=N")],
     address: Address = None,
 ) -> None:
     """Change the number of samplers, scorers or environments of a live run."""

@@ -8,6 +8,7 @@ from typing import Any
 from cluster.chips import Slice
 from cluster.manifests.options import Capacity, Options, short_hash
 from cluster.nodes import ACCELERATOR, ENVIRONMENTS, OFFERS, ROLE, TOPOLOGY
+from cluster.plan.growth import samplers_per_host
 from cluster.plan.hardware import Hardware
 from cluster.plan.layout import Layout
 from cluster.plan.needs import HostNeeds
@@ -21,7 +22,7 @@ RETRIES = 5
 LEASE_HOURS = 168
 """The default of `--lease-hours`. It is seven days, the longest that GKE grants."""
 SAMPLER_GROWTH = 4
-"""Without `--max-samplers`, the samplers' group may grow to this many times its planned hosts."""
+"""Without `--max-samplers` or `cluster.max_samplers`, the samplers' group may grow to this many times its hosts."""
 ENVIRONMENT_GROWTH = 4
 """The same for the environments' group, without `--max-environments`."""
 
@@ -145,8 +146,13 @@ class Job:
         return metadata
 
 
-def worker_groups(hardware: Hardware, layout: Layout, needs: Sequence[HostNeeds], options: Options) -> list[Workers]:
-    """Returns the learner's group of pods, and then the samplers' if they have hosts of their own."""
+def worker_groups(
+    hardware: Hardware, layout: Layout, needs: Sequence[HostNeeds], options: Options, scales_to: int
+) -> list[Workers]:
+    """Returns the learner's group of pods, and then the samplers' if they have hosts of their own.
+
+    `scales_to` is the largest number of samplers that the run may ask for by itself.
+    """
     main, group = hardware.slice, hardware.sampler_host
     assert main
     learner_needs = _largest(needs[: main.hosts])
@@ -157,20 +163,7 @@ def worker_groups(hardware: Hardware, layout: Layout, needs: Sequence[HostNeeds]
             raise PacelineError(f"{flag} is for samplers on hosts of their own. Set cluster.sampler_topology.")
         return [learner]
 
-    count, hosts = len(layout.samplers), layout.sampler_hosts
-    fixed = options.has_fixed_size
-    if options.max_samplers and (fixed or options.max_samplers < count):
-        raise PacelineError(
-            f"--max-samplers must be at least cluster.samplers ({count}), and needs a RayJob or RayCluster outside "
-            "a queue. Raise it, or leave it out."
-        )
-    if fixed:
-        most = hosts
-    elif options.max_samplers:
-        per_host = group.chips_per_host // len(layout.samplers[0].chips)
-        most = math.ceil(options.max_samplers / per_host)
-    else:
-        most = SAMPLER_GROWTH * hosts
+    hosts, most = layout.sampler_hosts, _most_sampler_hosts(hardware, layout, options, scales_to)
     capacity = options.sampler_capacity or options.capacity
     sampler_needs = _largest(needs[main.hosts :])
     samplers = Workers("samplers", group, hosts, most, capacity, sampler_needs, _reservation(options, capacity))
@@ -195,6 +188,26 @@ def environment_pods(count: int, needs: HostNeeds, options: Options) -> Environm
     if options.has_fixed_size:
         return EnvironmentPods(count, count, needs)
     return EnvironmentPods(count, options.max_environments or ENVIRONMENT_GROWTH * count, needs)
+
+
+def _most_sampler_hosts(hardware: Hardware, layout: Layout, options: Options, scales_to: int) -> int:
+    is_self_scaling = scales_to > len(layout.samplers)
+    if is_self_scaling and options.has_fixed_size:
+        raise PacelineError(
+            f"cluster.max_samplers={scales_to} needs a RayJob or RayCluster outside a queue, since no other job can "
+            "gain hosts. Use one of those, or set cluster.max_samplers=null."
+        )
+    if options.max_samplers and (options.has_fixed_size or options.max_samplers < scales_to):
+        setting = "cluster.max_samplers" if is_self_scaling else "cluster.samplers"
+        raise PacelineError(
+            f"--max-samplers must be at least {setting} ({scales_to}), and needs a RayJob or RayCluster outside "
+            "a queue. Raise it, or leave it out."
+        )
+    if options.has_fixed_size:
+        return layout.sampler_hosts
+    if options.max_samplers or is_self_scaling:
+        return math.ceil((options.max_samplers or scales_to) / samplers_per_host(hardware, layout))
+    return SAMPLER_GROWTH * layout.sampler_hosts
 
 
 def _reservation(options: Options, capacity: Capacity) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 from cluster.chips import GIB, counted
 from cluster.plan.compile import Compiled
 from cluster.plan.environments import environment_needs, episodes_of_each
+from cluster.plan.growth import describe_growth
 from cluster.plan.hardware import Hardware, asked
 from cluster.plan.layout import Layout, Seat
 from cluster.plan.memory import DeviceMemory
@@ -45,6 +46,7 @@ def as_record(workload: Workload, plan: Plan, compiled: Compiled | None) -> dict
         },
         "samplers": {
             "seats": _seat_records(layout.samplers),
+            "max_samplers": workload.cluster.max_samplers,
             "engine": plan.engine,
             "devices": layout.sampler_devices,
             "concurrent_episodes": sizes.concurrent_episodes,
@@ -71,6 +73,7 @@ def as_text(workload: Workload, plan: Plan) -> str:
         *_heading(workload, plan),
         f"\nPlacement: {layout.placement}",
         *seating(plan),
+        *describe_growth(plan.hardware, layout, workload.cluster.max_samplers),
         "",
         *_memory_table(plan),
         "",

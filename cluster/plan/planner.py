@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 from cluster.chips import GIB, Chip
 from cluster.plan.environments import count_environments
+from cluster.plan.growth import sampler_counts
 from cluster.plan.hardware import Hardware
 from cluster.plan.layout import (
     AWAY_FROM_CHIPS,
@@ -86,6 +87,9 @@ def _make_plan(workload: Workload, hardware: Hardware) -> Plan:
     limits = engine_limits(engine)
     _check_learner(workload, hardware, layout)
     _check_samplers(workload, hardware, layout, limits)
+    if workload.trains:
+        # It refuses a `cluster.max_samplers` that this layout cannot grow to.
+        sampler_counts(hardware, workload.cluster, layout)
     sizes = choose_sizes(workload, hardware, layout, limits, dtype)
     needs = []
     for host in range(layout.hosts):

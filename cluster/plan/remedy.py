@@ -25,6 +25,7 @@ DEFAULTS: Changes = {
     "rollout.concurrent_episodes": "auto",
     "rollout.vllm_memory_fraction": None,
     "cluster.samplers": "auto",
+    "cluster.max_samplers": None,
     "cluster.learner_hosts": "auto",
     "cluster.learner_chips": "auto",
     "cluster.sampler_topology": None,

@@ -11,6 +11,7 @@ from cluster.manifests.options import Options, object_name
 from cluster.manifests.render import render
 from cluster.plan.description import idle_devices
 from cluster.plan.environments import count_environments, environment_needs, episodes_of_each
+from cluster.plan.growth import sampler_counts
 from cluster.plan.hardware import Hardware, declared_hardware
 from cluster.plan.layout import Layout, lay_out_without_model
 from cluster.plan.needs import HostNeeds, unknown_needs
@@ -42,7 +43,8 @@ def make_manifests(config: Config, options: Options, includes: Sequence[str], re
     layout, needs = _layout_and_needs(config, hardware, options)
     if idle := idle_devices(hardware, layout):
         log.warning(f"{idle}. You pay for them too: `paceline plan` shows which role runs on which host.")
-    workers = tuple(worker_groups(hardware, layout, needs, options))
+    scales_to = sampler_counts(hardware, config.cluster, layout)[-1]
+    workers = tuple(worker_groups(hardware, layout, needs, options, scales_to))
     name = f"{config.run_name}-doctor" if options.doctor else config.run_name
     job = Job(object_name(name), options, workers, environments=_environment_pods(config, options))
     if options.kind == "kueue":

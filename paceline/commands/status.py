@@ -7,7 +7,7 @@ from rich.table import Table
 
 from cluster.chips import counted
 from cluster.plan.layout import MOST_SAMPLERS
-from paceline.control.channel import ask
+from paceline.control.channel import Reply, ask
 from paceline.metrics.formatting import duration
 from policy.base.errors import PacelineError
 
@@ -15,10 +15,11 @@ from policy.base.errors import PacelineError
 def scale(run: str, arguments: list[str], address: str | None) -> None:
     counts = {}
     for argument in arguments:
-        if not (match := re.fullmatch(r"(?:cluster\.)?(samplers|scorers|environments)=([0-9]{1,9})", argument)):
+        match = re.fullmatch(r"(?:cluster\.)?(samplers|max_samplers|scorers|environments)=([0-9]{1,9})", argument)
+        if not match:
             raise PacelineError(
-                f"A live run cannot take {argument}. Write samplers=N, scorers=N or environments=N, after the run's "
-                "name."
+                f"A live run cannot take {argument}. Write samplers=N, max_samplers=N, scorers=N or environments=N, "
+                "after the run's name."
             )
         if not 1 <= int(match[2]) <= MOST_SAMPLERS:
             raise PacelineError(f"{argument} is not allowed. Use 1 to {MOST_SAMPLERS}.")
@@ -28,6 +29,8 @@ def scale(run: str, arguments: list[str], address: str | None) -> None:
     environments = status.get("environments")
     if "environments" in counts and not environments:
         raise PacelineError(f"{status['name']} has no environments.")
+    if "max_samplers" in counts and "max_samplers" not in status:
+        raise PacelineError(f"{status['name']} runs an earlier paceline, which has no max_samplers. Use samplers=N.")
     roles = [counted(status["samplers"], "sampler"), counted(status["scorers"], "scorer")]
     if environments:
         roles.append(counted(environments, "environment"))
@@ -35,6 +38,7 @@ def scale(run: str, arguments: list[str], address: str | None) -> None:
         f"{status['name']} is going to {', '.join(roles[:-1])} and {roles[-1]}. "
         "It trains on with those that are ready: see `paceline status`."
     )
+    _show_self_scaling(status)
 
 
 def show_status(run: str, address: str | None) -> None:
@@ -48,10 +52,19 @@ def show_status(run: str, address: str | None) -> None:
             node = actor["host"] and f"{actor['host']} {actor['node'][:8]}"
             cells = actor["name"], actor["state"], node, actor["pid"], actor["version"]
             load = counted(actor["episodes"], "episode") if actor["episodes"] else "idle"
-            table.add_row(
-                *("-" if cell is None else str(cell) for cell in cells), load if actor["state"] == "ready" else "-"
-            )
+            can_work = actor["state"] in ("ready", "leaving")
+            table.add_row(*("-" if cell is None else str(cell) for cell in cells), load if can_work else "-")
         print()
         Console(markup=False, highlight=False, width=200).print(table)
+    _show_self_scaling(status)
     if status["bottleneck"]:
         print(f"\nBottleneck: {status['bottleneck']}")
+
+
+def _show_self_scaling(status: Reply) -> None:
+    # A driver of an earlier release sends none of these keys.
+    least, most = status.get("min_samplers"), status.get("max_samplers")
+    if most and most != least:
+        print(f"\nThe samplers scale by themselves, from {least} to {most}.")
+        if status["last_scaling"]:
+            print(status["last_scaling"])

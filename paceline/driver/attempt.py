@@ -20,6 +20,7 @@ from paceline.driver.live_plan import LivePlan
 from paceline.driver.loop import run_loop
 from paceline.driver.recorder import Recorder
 from paceline.driver.saving import Saver
+from paceline.driver.self_scaling import SelfScaling
 from paceline.driver.setups import training_setups
 from paceline.runs.folder import RunFolder
 
@@ -46,6 +47,7 @@ class Attempt:
         self.recorder = recorder
         self.pipeline: Pipeline | None = None
         """It is None while the attempt waits for its hosts."""
+        self.scaling = SelfScaling(inputs.config, plan)
         self._inputs = inputs
         self._config = inputs.config
         self._plan = plan
@@ -111,7 +113,8 @@ class Attempt:
         self._stop.defer()
         try:
             async with self._stop.scope():
-                await run_loop(self._config, pipeline, self.recorder, saver, len(self._inputs.held_out or ()))
+                held_out = len(self._inputs.held_out or ())
+                await run_loop(self._config, pipeline, self.recorder, saver, self.scaling, held_out)
         except Lost:
             raise
         except Exception as ending:

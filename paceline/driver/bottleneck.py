@@ -20,7 +20,7 @@ PHASES = {
 }
 
 type CouldHave = Callable[[str, int], bool]
-"""Returns whether `paceline scale` would accept this many `samplers`, `scorers` or `environments`."""
+"""Returns whether `paceline scale` would accept this many `samplers`, `max_samplers`, `scorers` or `environments`."""
 
 
 def bottleneck(
@@ -63,7 +63,10 @@ class _Adviser:
         groups_at_once = rl.prompts_per_step * (rl.max_lag + 1)
         if samplers >= groups_at_once:
             return f"Each group already has a sampler to itself. Resume with rl.max_lag={rl.max_lag + 1}"
-        return self._scale_up("samplers", min(groups_at_once, 2 * samplers)) or (
+        most = self.counts.get("max_samplers")
+        if most and samplers < most:
+            return f"The run adds samplers by itself, up to {most}, if its prompts wait for slots"
+        return self._scale_up("max_samplers" if most else "samplers", min(groups_at_once, 2 * samplers)) or (
             "No more samplers fit. Resume on more hardware: on TPUs, see cluster.topology and cluster.sampler_topology"
         )
 
@@ -93,5 +96,6 @@ class _Adviser:
         """Returns the command for the wanted count, or else for one more. It is None if neither would be accepted."""
         for count in (wanted, self.counts[setting] + 1):
             if self.could_have(setting, count):
-                return f"Add {setting}: paceline scale {shlex.quote(self.config.run_name)} {setting}={count}"
+                action = "Allow more samplers" if setting == "max_samplers" else f"Add {setting}"
+                return f"{action}: paceline scale {shlex.quote(self.config.run_name)} {setting}={count}"
         return None

@@ -6,11 +6,14 @@ Sampling runs beside it: the dispatcher starts each ticket as soon as `rl.max_la
 from actors.pipeline import Pipeline
 from paceline.driver.recorder import Recorder
 from paceline.driver.saving import Saver
+from paceline.driver.self_scaling import SelfScaling
 from paceline.settings.config import Config
 from policy.base.metric_names import Metric
 
 
-async def run_loop(config: Config, pipeline: Pipeline, recorder: Recorder, saver: Saver, held_out: int) -> None:
+async def run_loop(
+    config: Config, pipeline: Pipeline, recorder: Recorder, saver: Saver, scaling: SelfScaling, held_out: int
+) -> None:
     """Trains from the learner's version to `config.steps`. `held_out` is the number of prompts to evaluate on."""
     dispatcher, learner = pipeline.dispatcher, pipeline.learner
 
@@ -39,6 +42,7 @@ async def run_loop(config: Config, pipeline: Pipeline, recorder: Recorder, saver
             await recorder.traces(step, await pipeline.tracer.finish())
         recorder.divergence.check()
         saver.after_step(step, is_last=step == config.steps)
+        scaling.after_step(step, recorder.step_s, collected, pipeline)
         await evaluate_if_due(step)
 
     pipeline.stop.check_after_last_step()

@@ -59,6 +59,8 @@ class Recorder:
         self.divergence = DivergenceWatch(config, outputs.folder.metrics)
         self.last_step = start
         """The last step whose episodes and metrics are written, or on their way."""
+        self.step_s = 0.0
+        """How long the latest step took."""
         self.model_folder = str(outputs.folder.model)
         self._config = config
         self._outputs = outputs
@@ -185,14 +187,18 @@ class Recorder:
     def _times_of_step(self, collected: Collected, update: Update) -> Metrics:
         assert self._step_began is not None
         began, self._step_began = self._step_began, now()
+        self.step_s = self._step_began - began
         times = self._times | {
-            Metric.STEP_TIME: self._step_began - began,
+            Metric.STEP_TIME: self.step_s,
             Metric.SAMPLE_TIME: collected.sampling_s,
             Metric.SCORE_TIME: collected.scoring_s,
             Metric.OPTIMIZER_TIME: update.optimizer_s,
         }
         if collected.busy_s is not None:
             times[Metric.SAMPLERS_BUSY_TIME] = collected.busy_s
+        if usage := collected.usage:
+            times[Metric.SLOTS_BUSY_TIME] = usage.sampler_s
+            times[Metric.SLOT_WAIT_TIME] = usage.wait_s / len(usage.tickets)
         return times
 
     async def _write(self, work: Callable[[], None]) -> None:

@@ -14,6 +14,7 @@ from actors.stop import Drained, Stop, Stopped
 from actors.trial import score_once
 from cluster.nodes import peak_tflops
 from cluster.plan.description import seating
+from cluster.plan.growth import describe_growth
 from learner.saves import DamagedCheckpoint
 from paceline.control.channel import listening
 from paceline.driver.attempt import Attempt
@@ -124,7 +125,7 @@ class Driver:
             f"{rl.prompts_per_step * rl.group_size} episodes"
         )
         log.info(f"Starting {config.model.name} in {plan.dtype} on {plan.chip.name}, {plan.layout.placement}")
-        for line in seating(plan):
+        for line in *seating(plan), *describe_growth(plan.hardware, plan.layout, config.cluster.max_samplers):
             log.info(line)
 
     async def _try_rewards(self) -> None:
@@ -147,7 +148,8 @@ class Driver:
         if counts:
             self._plan.scale(counts)
             log.info(f"Scaling to {' '.join(f'{setting}={count}' for setting, count in counts.items())}")
+            if "samplers" in counts or "max_samplers" in counts:
+                self._attempt.scaling.restart()
             if pipeline:
                 pipeline.team.resize(self._plan.current)
-        progress = self._attempt.recorder.progress
-        return status_of(self._config, str(self._folder.path), progress, self._plan, pipeline, self._runtime)
+        return status_of(self._config, str(self._folder.path), self._attempt, self._plan, self._runtime)

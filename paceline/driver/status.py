@@ -5,23 +5,25 @@ from typing import Any
 from actors.pipeline import Pipeline
 from actors.runtime import Runtime
 from actors.supervised import SupervisedActor
+from paceline.driver.attempt import Attempt
 from paceline.driver.bottleneck import bottleneck
 from paceline.driver.live_plan import LivePlan
-from paceline.metrics.progress import Progress
 from paceline.settings.config import Config
 
 
-def status_of(
-    config: Config, folder: str, progress: Progress, plan: LivePlan, pipeline: Pipeline | None, runtime: Runtime
-) -> dict[str, Any]:
-    layout = plan.current.layout
+def status_of(config: Config, folder: str, attempt: Attempt, plan: LivePlan, runtime: Runtime) -> dict[str, Any]:
+    layout, progress, pipeline = plan.current.layout, attempt.recorder.progress, attempt.pipeline
     counts = {
         "samplers": len(layout.samplers),
         "scorers": plan.current.scorers,
         "environments": plan.current.environments,
     }
+    if plan.max_samplers:
+        counts["max_samplers"] = plan.max_samplers
     return {
         **counts,
+        "min_samplers": plan.sampler_counts[0],
+        "last_scaling": attempt.scaling.last_change,
         "name": config.run_name,
         "folder": folder,
         "step": progress.done,
@@ -52,6 +54,8 @@ def _describe_actors(pipeline: Pipeline, runtime: Runtime) -> list[dict[str, Any
 def _state_of(actor: SupervisedActor[Any]) -> str:
     if actor.fault:
         return "lost"
+    if actor.is_leaving:
+        return "leaving"
     if actor.is_ready:
         return "ready"
     return "starting" if actor.node else "pending"

@@ -63,6 +63,8 @@ class Metric(StrEnum):
     SAMPLE_TIME = "time/sample"
     SCORE_TIME = "time/score"
     SAMPLERS_BUSY_TIME = "time/samplers_busy"
+    SLOTS_BUSY_TIME = "time/slots_busy"
+    SLOT_WAIT_TIME = "time/slot_wait"
     LEARN_TIME = "time/learn"
     OPTIMIZER_TIME = "time/optimizer"
     SYNC_TIME = "time/sync"

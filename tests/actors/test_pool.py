@@ -7,7 +7,7 @@ import pytest
 
 from actors.retry_budget import MAX_PREEMPTIONS
 from paceline import PacelineError
-from tests.fakes.in_process import Actor, Sampler
+from tests.fakes.in_process import Actor, InProcessHosts, Sampler
 from tests.runs import assert_each_step_has_its_own_tickets
 
 
@@ -98,7 +98,7 @@ def test_scaling_takes_effect_at_once_and_blames_no_ticket(simulation, capsys):
         status = simulation.ask(samplers=3, scorers=2)
         assert [actor["state"] for actor in status["actors"]].count("pending") == 3
         await simulation.until_step(5)
-        # The same tickets are taken from a leaving sampler more often than a fault would be tolerated.
+        # A sampler that is wanted again before it has left stays.
         for _ in range(4):
             await asyncio.sleep(0.2)
             simulation.ask(samplers=1)
@@ -108,7 +108,40 @@ def test_scaling_takes_effect_at_once_and_blames_no_ticket(simulation, capsys):
     simulation.run("steps=8", "rl.prompts_per_step=6", "rollout.concurrent_episodes=16", beside=scale)
     assert [row["samplers"] for row in simulation.steps] == [1, 1, 3, 3, 3, 1, 1, 1]
     assert "takes its place" not in capsys.readouterr().out
+    assert len(simulation.notes["seeds"]) == 3 and len(simulation.notes["orders"]) == 8 * 6
     assert_each_step_has_its_own_tickets(simulation.folder, 8, max_lag=0, prompts=6)
+
+
+@pytest.mark.parametrize("turns", [1, 2])
+def test_a_leaving_sampler_finishes_its_work_and_keeps_its_host_until_then(simulation, monkeypatch, turns):
+    def states():
+        return [(one["state"], one["episodes"]) for one in simulation.ask()["actors"] if "sampler" in one["name"]]
+
+    async def scale():
+        await simulation.until_step(1)
+        # With two turns, this is in the tool call between them, when no sampler is decoding.
+        await asyncio.sleep(turns - 0.5)
+        alive = simulation.notes["samplers when hosts were given back"]
+        monkeypatch.setattr(InProcessHosts, "resize", lambda *_: alive.append(len(simulation.runtime.alive(Sampler))))
+        simulation.ask(samplers=1)
+        assert states() == [("ready", 8), ("leaving", 8)]
+        await simulation.until_step(2)
+        assert len(states()) == 1 and set(alive) == {1}
+
+    simulation.run("steps=3", "cluster.samplers=2", *["env.tools=python"] * (turns - 1), beside=scale)
+    assert sorted(order.ticket for order in simulation.notes["orders"]) == sorted([*range(6)] * turns)
+
+
+def test_a_sampler_that_is_lost_while_it_leaves_is_not_replaced(simulation, capsys):
+    async def scale_and_preempt():
+        await simulation.until_step(1)
+        await asyncio.sleep(0.5)
+        simulation.ask(samplers=1)
+        simulation.runtime.alive(Sampler)[1].die(with_its_node=True)
+
+    simulation.run("steps=3", "cluster.samplers=3", "rl.prompts_per_step=3", beside=scale_and_preempt)
+    assert len(simulation.notes["seeds"]) == 3 and "takes its place" not in capsys.readouterr().out
+    assert_each_step_has_its_own_tickets(simulation.folder, 3, max_lag=0, prompts=3)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -12,7 +12,9 @@ from types import SimpleNamespace
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from actors.clock import now
+from actors.roles.environment import Played
 from actors.roles.sync import Loaded
+from actors.usage import Call
 from cluster.hosts.reservation import Reservation
 from learner.saves import MARKER
 from learner.setup import Update
@@ -175,11 +177,19 @@ class Environment(Actor):
                 instances=instances,
             )
         )
+        began, calls = now(), []
+
+        async def take_turn():
+            asked_at = now()
+            group = await self.runtime.send(sampler, "sample", order).future()
+            calls.append(Call(asked_at - began, now() - began, order.group_size, len(group.episodes[0].tokens)))
+            return group
+
         try:
-            first = await self.runtime.send(sampler, "sample", order).future()
+            first = await take_turn()
             await asyncio.sleep(self.tool_s)
-            await self.runtime.send(sampler, "sample", order).future()
-            return first
+            await take_turn()
+            return Played(first, calls)
         except RayError:
             return None
         finally:

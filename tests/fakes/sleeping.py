@@ -20,6 +20,7 @@ class _Decoder:
 
     def __init__(self, slots: int, token_s: Callable[[], float]) -> None:
         self._slots, self._token_s, self.version = slots, token_s, 0
+        self.tokens_drawn = 0
         self._orders: list[Order] = []
         self._begun: dict[int, tuple[int, list[int]]] = {}
 
@@ -32,6 +33,7 @@ class _Decoder:
         for order in self._orders[: self._slots // self._orders[0].group_size]:
             version, tokens = self._begun.setdefault(id(order), (self.version, []))
             tokens.append(4 + len(tokens) % 32)
+            self.tokens_drawn += order.group_size
             if len(tokens) == order.sampling.max_new_tokens:
                 answers = (
                     Episode(tuple(tokens), tuple(-1.0 for _ in tokens), version, "length")
@@ -39,8 +41,9 @@ class _Decoder:
                 )
                 done.append((order, Group(order.ticket, order.prompt, tuple(answers))))
                 del self._begun[id(order)]
-        # Those that began first end first.
-        del self._orders[: len(done)]
+        ended = {id(order) for order, _ in done}
+        if ended:
+            self._orders = [order for order in self._orders if id(order) not in ended]
         return done
 
 

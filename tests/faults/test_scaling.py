@@ -33,7 +33,9 @@ def test_one_sampler_then_three_then_one(tiny, tmp_path, monkeypatch):
         wait_until(step=3, samplers=1)
         assert "The live runs are: " in command("status", "misspelt", status=1)
         assert "Ask for fewer" in command("scale", name, "samplers=500", status=1)
-        assert "Write samplers=N, scorers=N or environments=N" in command("scale", name, "steps=3", status=1)
+        assert "Write samplers=N, max_samplers=N, scorers=N or environments=N" in command(
+            "scale", name, "steps=3", status=1
+        )
         assert "going to 3 samplers and 2 scorers" in command("scale", name, "samplers=3", "scorers=2")
         wait_until(step=3, samplers=3)
         gate(tmp_path, 8)

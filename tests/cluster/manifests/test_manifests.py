@@ -22,6 +22,7 @@ from tests.manifests import CAPACITIES, KINDS, cluster_spec, groups, objects, un
 from tests.runs import ROOT
 
 GKE = "cloud.google.com/"
+SELF_SCALING = ["cluster.sampler_topology=2x2x1", "cluster.max_samplers=16"]
 SNAPSHOT_GIB = {
     "llama3.1-8b-v7x": 15,
     "llama3.1-8b-v7x-scale": 15,
@@ -123,6 +124,13 @@ def test_a_rayjob_starts_on_one_host_of_samplers_unless_a_queue_fixes_its_size(f
     samplers = spec["workerGroupSpecs"][1]
     assert (samplers["minReplicas"], samplers["replicas"], samplers["maxReplicas"]) == sizes
     assert spec.get("enableInTreeAutoscaling", False) == ("queue" not in flags)
+
+
+@pytest.mark.parametrize(("flags", "most_hosts"), [({}, 10), ({"max_samplers": 48}, 12)])
+def test_the_autoscaler_may_add_all_the_hosts_that_a_run_scales_to_by_itself(flags, most_hosts):
+    spec = cluster_spec(objects(unchecked("llama3.1-8b-v7x-scale", "cluster.max_samplers=40", **flags))[1])
+    samplers = spec["workerGroupSpecs"][1]
+    assert (samplers["minReplicas"], samplers["maxReplicas"]) == (1, most_hosts) and spec["enableInTreeAutoscaling"]
 
 
 def test_rays_autoscaler_leaves_a_pod_pending_for_as_long_as_the_job_waits():
@@ -327,6 +335,8 @@ def test_any_run_name_makes_a_name_of_its_own_that_every_kind_takes(run_names):
         ([], {"reservation": ""}, "name alone"),
         ([], {"reservation": "ours", "capacity": "spot"}, "this job has none"),
         ([], {"sampler_capacity": "spot"}, "Set cluster.sampler_topology"),
+        (SELF_SCALING, {"max_samplers": 8}, "at least cluster.max_samplers"),
+        (SELF_SCALING, {"queue": "ours"}, "no other job can gain hosts"),
         (["cluster.sampler_topology=2x2x1"], {"max_samplers": 2}, "at least cluster.samplers"),
         (["cluster.sampler_topology=2x2x1"], {"max_samplers": 8, "kind": "jobset"}, "needs a RayJob or RayCluster"),
         (

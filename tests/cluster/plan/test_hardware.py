@@ -59,7 +59,7 @@ def test_missing_hosts_are_waited_for_only_where_they_can_come(nodes, arguments,
 
 def test_a_cluster_from_our_manifests_is_known_before_it_has_a_tpu():
     meant, options = plan(LAPTOP, *GROUP), Options(image="image", max_samplers=8)
-    job = Job("job", options, tuple(worker_groups(meant.hardware, meant.layout, meant.needs, options)))
+    job = Job("job", options, tuple(worker_groups(meant.hardware, meant.layout, meant.needs, options, scales_to=4)))
     head = [{"Resources": {}, "Labels": job.head_labels}]
     assert joined(head) == meant
     assert joined(head, "cluster.samplers=8").layout.sampler_hosts == 2
