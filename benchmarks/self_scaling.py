@@ -3,6 +3,7 @@
 The samplers and the learner sleep instead of computing. The driver, Ray and the start of each new sampler are real.
 """
 
+import asyncio
 import os
 import tempfile
 import time
@@ -29,7 +30,7 @@ PROMPTS, GROUP, SLOTS = 16, 8, 16
 TOKEN_S, LEARN_S = 0.004, 0.5
 SHORT, LONG = 12, 48
 """With short answers one sampler keeps up with the learner, and with long ones it takes four."""
-LENGTHS = np.interp(range(60), [10, 20, 35, 45], [SHORT, LONG, LONG, SHORT]).round().astype(int).tolist()
+STEPS, GROWN_BY, SHRINKS_FROM = 60, 20, 35
 FIXED, MOST = (1, 2, 3, 4, 8), 8
 AS_FAST = 1.02
 """The best fixed number is the smallest that takes at most this many times as long as the fastest."""
@@ -75,6 +76,9 @@ def _timeline() -> Iterator[_Timeline]:
         end(actor, *rest)
 
     async def note_step(*arguments: Any, **keywords: Any) -> None:
+        # Training begins with the first sampler that is ready, which would count against the larger fixed numbers.
+        while not timeline.step_ends and not all(sampler.is_ready for sampler in timeline.launched):
+            await asyncio.sleep(0.05)
         timeline.step_ends.append(time.monotonic())
         await record(*arguments, **keywords)
 
@@ -86,7 +90,7 @@ def _timeline() -> Iterator[_Timeline]:
         yield timeline
 
 
-def train(folder: Path, setting: str, max_lag: int) -> Result:
+def train(folder: Path, setting: str, lengths: list[int], max_lag: int) -> Result:
     from tests.fakes.growing import growing_sampler, tokens_drawn
     from tests.fakes.sleeping import fixed_latency
 
@@ -97,7 +101,7 @@ def train(folder: Path, setting: str, max_lag: int) -> Result:
         f"rewards.functions={workloads.__file__}:noise",
         f"output_dir={folder}",
         f"run_name={setting}",
-        f"steps={len(LENGTHS)}",
+        f"steps={len(lengths)}",
         f"rl.prompts_per_step={PROMPTS}",
         f"rl.group_size={GROUP}",
         f"rl.max_lag={max_lag}",
@@ -109,10 +113,10 @@ def train(folder: Path, setting: str, max_lag: int) -> Result:
         setting,
     )
     counters = folder / f"tokens of {setting}"
-    actor_classes = fixed_latency(TOKEN_S, LEARN_S, sampler=growing_sampler(LENGTHS, PROMPTS, counters))
+    actor_classes = fixed_latency(TOKEN_S, LEARN_S, sampler=growing_sampler(lengths, PROMPTS, counters))
     with _timeline() as timeline, redirect_stdout(StringIO()) as output:
         rows = run_training(config, ScriptObjects(), actor_classes).metrics
-    # The first step waits for the scorer to start, so the clock runs from its end.
+    # The first step waits for the actors to start, so the clock runs from its end.
     began, ended = timeline.step_ends[0], timeline.step_ends[-1]
     return Result(
         seconds=ended - began,
@@ -125,15 +129,18 @@ def train(folder: Path, setting: str, max_lag: int) -> Result:
 
 def main(
     fixed: Annotated[list[int] | None, typer.Option(help=f"Compare with only these numbers, not {FIXED}.")] = None,
+    ramp: Annotated[int, typer.Option(min=1, max=GROWN_BY, help="The steps over which answers grow, and shrink.")] = 10,
     max_lag: int = 1,
 ) -> None:
+    corners = [GROWN_BY - ramp, GROWN_BY, SHRINKS_FROM, SHRINKS_FROM + ramp]
+    lengths = [round(length) for length in np.interp(range(STEPS), corners, [SHORT, LONG, LONG, SHORT])]
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     with tempfile.TemporaryDirectory() as scratch, connect():
         folder = Path(scratch)
         workloads.prepare(workloads.WORKLOADS["tiny"], folder, steps=30)
 
         def measure(setting: str) -> Result:
-            result = train(folder, setting, max_lag)
+            result = train(folder, setting, lengths, max_lag)
             print(
                 f"{setting}: {result.seconds:.1f} s, {result.sampler_seconds:.0f} sampler-seconds, "
                 f"{result.tokens_thrown_away} tokens thrown away, samplers {result.counts}",
