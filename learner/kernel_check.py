@@ -1,8 +1,8 @@
 """Compares the learner's attention kernel with plain attention, forwards and backwards, for `paceline doctor`."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +21,6 @@ from policy.layer import Heads
 from policy.sharding import constrain, make_mesh, place, row_shards, sharding
 
 QUERIES_AT_ONCE = 256
-MOST_ROWS = 3
 PROMPT, PADDING = -1, -2
 """These take the place of an answer's number for the tokens that belong to no answer."""
 
@@ -37,25 +36,29 @@ class Owners(NamedTuple):
 def attention_error(setup: LearnerSetup, devices: Sequence[jax.Device]) -> tuple[Kernel, float]:
     """Returns the kernel that a run would use, and its largest relative error in the output or a gradient.
 
-    The error is that of the worst token. The kernel runs on a row with the longest episode, and on rows in which short
-    answers share their prompts. It does so for each size of head and each window that the model's layers have.
+    The error is that of the worst token. The kernel runs on a row with the longest episode and as much of its group
+    as fits, and on a row with several groups of uneven answers. It does so for each size of head and each window that
+    the model's layers have.
     """
     mesh = make_mesh(devices, setup.tensor_parallel, setup.expert_parallel)
     kernel = choose_kernel(mesh, setup.model.architecture, setup.dtype)
     longest, answer = setup.longest_episode, setup.max_new_tokens
-    shape = row_shape(kernel, setup.micro_batch_tokens, longest, longest)
+    shape = row_shape(kernel, setup.micro_batch_tokens, longest, longest, setup.longest_group)
     rows = row_shards(mesh)
-    examples = [
-        *_group(prompt=longest - answer, answers=[answer, answer // 2]),
+    prompt, group_size = longest - answer, setup.rl.group_size
+    longest_group = _group(prompt, answers=[answer] * group_size)
+    uneven_groups = [
         *_group(prompt=7, answers=[3, 9, 5]),
         *_group(prompt=4, answers=[6, 2]),
+        *_group(math.ceil(prompt / 2), answers=[math.ceil(answer / part) for part in range(group_size, 0, -1)]),
     ]
 
     attentions = setup.model.architecture.attentions
     kinds = {(kind.heads, kind.kv_heads, kind.head_size, kind.window): kind for kind in attentions}
 
     errors = []
-    for batch in islice(pack(examples, shape, rows=1), MOST_ROWS):
+    for examples in (longest_group, uneven_groups):
+        batch = next(pack(examples, shape, rows=1))
         # Every row is the same, so that every device is tried.
         inputs = jax.tree.map(lambda x: np.repeat(x, rows, axis=0), (batch.spans, _owners(batch.spans, shape)))
         inputs = place(inputs, sharding(mesh, ["rows"], [rows]))

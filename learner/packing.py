@@ -120,15 +120,15 @@ class _Room:
 
     def __init__(self, shape: RowShape) -> None:
         self.shape = shape
-        self.tokens = self.targets = self.episodes = self.spread = 0
+        self.tokens = self.targets = self.episodes = self.group_tokens = 0
         self.last: Example | None = None
 
     def fits(self, example: Example) -> bool:
-        limits = self.shape.tokens, self.shape.tokens, self.shape.episodes, self.shape.spread
+        limits = self.shape.tokens, self.shape.tokens, self.shape.episodes, self.shape.longest_group
         return all(taken <= limit for taken, limit in zip(self._with(example), limits, strict=True))
 
     def add(self, example: Example) -> None:
-        self.tokens, self.targets, self.episodes, self.spread = self._with(example)
+        self.tokens, self.targets, self.episodes, self.group_tokens = self._with(example)
         self.last = example
 
     def has_prompt_of(self, example: Example) -> bool:
@@ -136,13 +136,14 @@ class _Room:
         return self.last is not None and example.group is self.last.group and example.prompt == self.last.prompt
 
     def _with(self, example: Example) -> tuple[int, int, int, int]:
-        """Returns the counts of tokens, targets, episodes and spread that the row would have with the example."""
+        """Returns the row's counts with the example: its tokens, targets and episodes, and its last group's tokens."""
         prompt, answer = len(example.prompt), len(example.episode.tokens)
         new_prompt = 0 if self.has_prompt_of(example) else prompt
         # An answer's last token predicts nothing, so it is a target only.
         tokens = self.tokens + new_prompt + answer - 1
         targets = self.targets + example.episode.sampled_length
-        return tokens, targets, self.episodes + 1, self.spread + prompt + answer - 1
+        group_tokens = (new_prompt or self.group_tokens) + answer - 1
+        return tokens, targets, self.episodes + 1, group_tokens
 
 
 class _Row(_Room):

@@ -53,6 +53,11 @@ class LearnerSetup:
         return self.start < self.steps
 
     @property
+    def longest_group(self) -> int:
+        """The most tokens that a prompt and all its answers can have."""
+        return self.longest_episode + (self.rl.group_size - 1) * self.max_new_tokens
+
+    @property
     def replays(self) -> bool:
         """Whether the model has experts, and the learner uses those that the sampler chose."""
         return self.replay_routing and self.model.architecture.experts is not None

@@ -245,7 +245,8 @@ class Learner:
     def _program(self, longest_present: int) -> Program:
         setup, platform = self.setup, self.mesh.devices.flat[0].platform
         rows = rows_per_shard(self.arch, platform, setup.micro_batch_tokens, setup.longest_episode)
-        shape = row_shape(self.kernel, setup.micro_batch_tokens // rows, setup.longest_episode, longest_present)
+        tokens = setup.micro_batch_tokens // rows
+        shape = row_shape(self.kernel, tokens, setup.longest_episode, longest_present, setup.longest_group)
         return Program(
             self.arch,
             self.mesh,

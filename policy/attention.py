@@ -1,13 +1,15 @@
 """Computes attention within packed rows, on each platform's own kernel.
 
 A row holds each prompt once, followed by the answers that share it. `Spans` says where they lie, and
-is the only description of the mask. XLA turns it into a dense mask. Splash and cuDNN cannot express a
-shared prompt, so for them q, k and v are spread into one plain causal sequence for each episode, and
-the result is gathered back. Merging prompt and answer attention by their logsumexp would avoid that
-copy, but cuDNN's backward pass silently drops the logsumexp's gradient.
+is the only description of the mask. XLA turns it into a dense mask, and `policy/splash.py` into two
+passes of the TPU's kernel. cuDNN cannot express a shared prompt, so for it q, k and v are spread into
+one plain causal sequence for each episode, and the result is gathered back. Merging prompt and answer
+attention by their logsumexp would avoid that copy, but cuDNN's backward pass silently drops the
+logsumexp's gradient.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -28,10 +30,8 @@ from policy.sharding import row_axes
 
 type Kernel = Literal["xla", "splash", "cudnn"]
 
-SPLASH_BLOCK = 512
-SPLASH_SPREAD = 2
 CUDNN_SPREAD = 4
-"""These two say how many times longer a row may get when each of its episodes is given its own copy of the prompt."""
+"""How many times longer a row may get when each of its episodes is given its own copy of the prompt."""
 CUDNN_SHORTEST_SEQUENCE = 128
 
 
@@ -53,8 +53,8 @@ class RowShape:
     episodes: int
     longest: int
     """The most tokens in one episode, with its prompt."""
-    spread: int
-    """The most tokens in all episodes, each counted with its prompt."""
+    longest_group: int
+    """The most tokens in one prompt and the answers that share it."""
 
 
 def choose_kernel(mesh: Mesh, arch: Architecture, dtype: Dtype) -> Kernel:
@@ -68,22 +68,29 @@ def choose_kernel(mesh: Mesh, arch: Architecture, dtype: Dtype) -> Kernel:
     return "cudnn" if platform == "gpu" and fits_cudnn(arch, dtype) else "xla"
 
 
-def row_shape(kernel: Kernel, tokens: int, longest_possible: int, longest_present: int) -> RowShape:
-    """Returns the shape of a row of `tokens`, or of a longer row if the run's longest possible episode needs it."""
+def row_shape(
+    kernel: Kernel, tokens: int, longest_possible: int, longest_present: int, longest_group: int | None = None
+) -> RowShape:
+    """Returns the shape of a row of `tokens`, or of a longer row if the run's longest possible episode needs it.
+
+    `longest_group` is the most tokens that a prompt and all its answers can have. It spares splash some idle steps.
+    """
     tokens = max(tokens, longest_possible)
     if kernel == "splash":
-        return RowShape(kernel, tokens, tokens, longest_possible, _round_up(SPLASH_SPREAD * tokens, SPLASH_BLOCK))
+        return RowShape(kernel, tokens, tokens, longest_possible, min(longest_group or tokens, tokens))
     if kernel == "cudnn":
         # Every episode is padded to `longest`, so it follows the step's real lengths, in powers of two.
         power_of_two = 1 << (longest_present - 1).bit_length()
         longest = min(max(CUDNN_SHORTEST_SEQUENCE, power_of_two), _round_up(longest_possible, CUDNN_ALIGNMENT))
         episodes = math.ceil(CUDNN_SPREAD * tokens / longest)
-        return RowShape(kernel, tokens, episodes, longest, episodes * longest)
-    return RowShape(kernel, tokens, tokens, longest_possible, tokens * longest_possible)
+        return RowShape(kernel, tokens, episodes, longest, tokens)
+    return RowShape(kernel, tokens, tokens, longest_possible, tokens)
 
 
 def packed_attention(spans: Spans, shape: RowShape, mesh: Mesh) -> Attend:
     """Returns the attention function for these rows. What depends on `spans` alone is computed once for all layers."""
+    if shape.kernel == "splash":
+        return _packed_splash(spans, shape, mesh)
     owner, in_prompt, in_answer = jax.vmap(partial(_locate, shape.tokens))(spans)
     if shape.kernel == "xla":
         visible = jax.vmap(_dense_mask)(spans, owner, in_prompt, in_answer)
@@ -97,34 +104,14 @@ def packed_attention(spans: Spans, shape: RowShape, mesh: Mesh) -> Attend:
 
         return attend_densely
 
-    lengths = spans.prompt_length + spans.answer_length
-    if shape.kernel == "splash":
-        starts = jnp.cumsum(lengths, axis=1) - lengths
-        kernel = partial(_splash, shape, mesh.devices.flat[0].platform != "tpu")
-    else:
-        starts = jnp.broadcast_to(jnp.arange(shape.episodes) * shape.longest, lengths.shape)
-        kernel = partial(_cudnn, shape)
-    source, episode, back = jax.vmap(partial(_spread, shape.spread))(spans, starts, owner, in_prompt, in_answer)
-
-    rows, by_head = PartitionSpec(row_axes(mesh)), PartitionSpec(row_axes(mesh), None, "tensor")
-
-    def attend(q: Heads, k: Heads, v: Heads, cache: Any, window: int | None) -> tuple[Heads, Any]:
-        # A window that holds the longest episode hides nothing.
-        window = window if window and window < shape.longest else None
-
-        @partial(jax.shard_map, mesh=mesh, in_specs=(by_head, rows), out_specs=by_head, check_vma=False)
-        def on_each_device(qkv: tuple[Heads, Heads, Heads], indices: tuple[jax.Array, ...]) -> Heads:
-            source, episode, back, lengths = indices
-            q, k, v = (_take(x, source) for x in qkv)
-            return _take(kernel(q, k, v, episode, lengths, window), back)
-
-        return on_each_device((q, k, v), (source, episode, back, lengths)), cache
-
-    return attend
+    source, back = jax.vmap(partial(_spread, shape))(spans, owner, in_prompt, in_answer)
+    return _on_each_device(
+        partial(_cudnn, shape), (source, back, spans.prompt_length + spans.answer_length), shape, mesh
+    )
 
 
 def packed_lineage(spans: Spans, tokens: int) -> Lineage:
-    """Returns what recurrent layers need to know of rows of this many tokens. A padding token is a prompt by itself."""
+    """Returns where each token's prompt and answer begin, in rows this long. A padding token is a prompt by itself."""
 
     def of_row(spans: Spans) -> Lineage:
         owner, in_prompt, in_answer = _locate(tokens, spans)
@@ -168,45 +155,56 @@ def _positions(spans: Spans, owner: jax.Array, in_prompt: jax.Array) -> jax.Arra
     return jnp.arange(len(owner)) - jnp.where(in_prompt, own.prompt_start, own.answer_start - own.prompt_length)
 
 
-def _spread(
-    size: int, spans: Spans, starts: jax.Array, owner: jax.Array, in_prompt: jax.Array, in_answer: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns the indices that spread a row into one sequence for each episode, and that gather it back.
+def _on_each_device(kernel: Callable[..., Heads], layout: Any, shape: RowShape, mesh: Mesh) -> Attend:
+    """Returns attention that calls `kernel(window, q, k, v, layout)` with each device's own rows and heads."""
+    rows, by_head = PartitionSpec(row_axes(mesh)), PartitionSpec(row_axes(mesh), None, "tensor")
 
-    Episode e is laid out from place `starts[e]`. The results are each place's token, each place's episode, and each
-    token's place. Padding points past the end, where `_take` reads zeros and drops the gradient.
+    def attend(q: Heads, k: Heads, v: Heads, cache: Any, window: int | None) -> tuple[Heads, Any]:
+        # A window that holds the longest episode hides nothing.
+        window = window if window and window < shape.longest else None
+        in_specs = (by_head, by_head, by_head, rows)
+        sharded = jax.shard_map(
+            partial(kernel, window), mesh=mesh, in_specs=in_specs, out_specs=by_head, check_vma=False
+        )
+        return sharded(q, k, v, layout), cache
+
+    return attend
+
+
+def _packed_splash(spans: Spans, shape: RowShape, mesh: Mesh) -> Attend:
+    # Pallas is slow to import, and only a TPU needs it.
+    from policy.splash import Limits, splash_attention
+
+    interpret = mesh.devices.flat[0].platform != "tpu"
+
+    def kernel(window: int | None, q: Heads, k: Heads, v: Heads, lineage: Lineage) -> Heads:
+        limits = Limits(shape.tokens, shape.longest, shape.longest_group, window)
+        return jax.vmap(partial(splash_attention, limits, interpret))(q, k, v, lineage)
+
+    return _on_each_device(kernel, packed_lineage(spans, shape.tokens), shape, mesh)
+
+
+def _spread(
+    shape: RowShape, spans: Spans, owner: jax.Array, in_prompt: jax.Array, in_answer: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the indices that spread a row into a sequence of `shape.longest` for each episode, and gather it back.
+
+    The results are each place's token and each token's place. Padding points past the end, where `_take` reads zeros
+    and drops the gradient.
     """
-    tokens, place = len(owner), jnp.arange(size)
-    episode = jnp.searchsorted(starts, place, side="right") - 1
-    own, offset = Spans(*(column[episode] for column in spans)), place - starts[episode]
+    places = shape.episodes * shape.longest
+    episode, offset = jnp.divmod(jnp.arange(places), shape.longest)
+    own = Spans(*(column[episode] for column in spans))
     used = offset < own.prompt_length + own.answer_length
     source = offset + jnp.where(offset < own.prompt_length, own.prompt_start, own.answer_start - own.prompt_length)
 
-    position = _positions(spans, owner, in_prompt)
-    back = jnp.where(in_prompt | in_answer, starts[owner] + position, size)
-    return jnp.where(used, source, tokens), jnp.where(used, episode, -1), back
+    back = owner * shape.longest + _positions(spans, owner, in_prompt)
+    return jnp.where(used, source, shape.tokens), jnp.where(in_prompt | in_answer, back, places)
 
 
-def _splash(
-    shape: RowShape, interpret: bool, q: Heads, k: Heads, v: Heads, episode: Any, lengths: Any, window: int | None
-) -> Heads:
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash
-
-    # Segment ids mask blocks but still compute them. A band as wide as the longest episode lets the kernel skip the
-    # blocks outside it, and hides no key that an episode needs. A sliding window is a narrower band.
-    earlier_keys = window - 1 if window else shape.longest
-    band = splash.LocalMask((shape.spread, shape.spread), window_size=(earlier_keys, 0), offset=0)
-    names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
-    blocks: dict[str, Any] = {f"block_{name}": SPLASH_BLOCK for name in names}
-    kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([band] * q.shape[2]), block_sizes=splash.BlockSizes(**blocks), interpret=interpret
-    )
-    scaled = (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(q.dtype)
-    by_head = (x.swapaxes(1, 2) for x in (scaled, k, v))
-    return jax.vmap(kernel)(*by_head, splash.SegmentIds(episode, episode)).swapaxes(1, 2)
-
-
-def _cudnn(shape: RowShape, q: Heads, k: Heads, v: Heads, episode: Any, lengths: Any, window: int | None) -> Heads:
+def _cudnn(shape: RowShape, window: int | None, q: Heads, k: Heads, v: Heads, layout: tuple[jax.Array, ...]) -> Heads:
+    source, back, lengths = layout
+    q, k, v = (_take(x, source) for x in (q, k, v))
     # An unused slot attends to one token of zeros, so that no sequence is empty.
     lengths = jnp.maximum(lengths.reshape(-1), 1)
     by_episode = (x.reshape(-1, shape.longest, *x.shape[2:]) for x in (q, k, v))
@@ -218,7 +216,7 @@ def _cudnn(shape: RowShape, q: Heads, k: Heads, v: Heads, episode: Any, lengths:
         local_window_size=(window - 1, 0) if window else None,
         implementation="cudnn",
     )
-    return out.reshape(q.shape)
+    return _take(out.reshape(q.shape), back)
 
 
 def _take(x: Heads, index: Int[Array, "rows places"]) -> Heads:

@@ -35,7 +35,8 @@ def test_every_episode_can_be_read_back_in_order_with_its_own_advantage(groups, 
     examples, read = examples_of(groups), []
     for batch in pack(examples, shape, rows):
         assert batch.tokens.shape == (rows, shape.tokens)
-        assert (batch.spans.prompt_length + batch.spans.answer_length).sum(axis=1).max() <= shape.spread
+        spans = batch.spans
+        assert (spans.answer_start + spans.answer_length - spans.prompt_start).max() <= shape.longest_group
         for row in range(rows):
             at = 0
             for start, length, answer_start, answer_length in zip(

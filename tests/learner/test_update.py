@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 import torch
-from jax.experimental.pallas.ops.tpu import splash_attention
 
 from learner.gradient import accumulate
 from learner.update import Learner
@@ -200,12 +199,15 @@ def test_every_mini_batch_is_compared_with_the_learner_at_the_start_of_the_step(
 
 @pytest.mark.parametrize(("algorithm", "lora"), [("grpo", None), ("gspo", Lora(4, 8))])
 def test_the_gradient_lowers_for_a_tpu_with_splash_attention(tiny, tmp_path, monkeypatch, algorithm, lora):
-    splash = splash_attention.make_splash_mha_single_device
-    monkeypatch.setattr(splash_attention, "make_splash_mha_single_device", lambda *a, interpret, **k: splash(*a, **k))
     learner = make_learner(
         tiny("qwen3", head_dim=128), tmp_path, 2, {"algorithm": algorithm}, dtype="bfloat16", lora=lora
     )
     learner.kernel = "splash"
     program, programs = learner._program(24), learner._programs
-    traced = accumulate.trace(program, programs.state_like()["weights"], *programs._inputs(program), 1)
-    assert traced.lower(lowering_platforms=("tpu",)).as_text().count("tpu_custom_call") >= 2
+    with monkeypatch.context() as patch:
+        # On any other platform the kernels are interpreted.
+        patch.setattr(jax.Device, "platform", "tpu")
+        traced = accumulate.trace(program, programs.state_like()["weights"], *programs._inputs(program), 1)
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    for name in ("tpu_custom_call", "splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"):
+        assert name in text

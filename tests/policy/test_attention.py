@@ -18,7 +18,7 @@ def attention_and_gradients(kernel, mesh, dtype=jnp.float32, window=None):
     """Returns a jitted function and its inputs: rows with shared prompts, answers of one token, and padding."""
     shape = row_shape(kernel, 64, 24, 24)
     examples = [Example(group, episode, 1.0) for group in random_groups(0) for episode in group.episodes]
-    batch = next(pack(examples, replace(shape, episodes=5, spread=5 * 24), rows=2))
+    batch = next(pack(examples, replace(shape, episodes=5), rows=2))
     padding = ((0, 0), (0, shape.episodes - 5))
     spans = jax.tree.map(lambda column: jnp.pad(column, padding), batch.spans)
     real = np.arange(64) < (batch.spans.answer_start + batch.spans.answer_length).max(axis=1, keepdims=True)
@@ -64,4 +64,4 @@ def test_shapes_are_few():
     for kernel, most in (("xla", 1), ("splash", 1), ("cudnn", 5)):
         shapes = {length: row_shape(kernel, 4096, 1500, length) for length in range(1, 1501)}
         assert len(set(shapes.values())) == most
-        assert all(length <= shape.longest <= shape.spread for length, shape in shapes.items())
+        assert all(length <= shape.longest <= shape.tokens for length, shape in shapes.items())

@@ -12,7 +12,7 @@ from learner.setup import LearnerSetup
 from paceline import PacelineError, load_config
 from paceline.doctor.credentials import check_tokens
 from paceline.doctor.setups import ROUNDED_LIMIT
-from policy import attention
+from policy import attention, splash
 from policy.experts import mixture
 from policy.families.known import KNOWN
 from policy.families.registry import read_architecture
@@ -51,14 +51,15 @@ def test_a_gated_model_needs_the_variable_on_a_cluster(monkeypatch, recipe):
     assert check_tokens(config) == "HF_TOKEN is set"
 
 
-def test_the_kernel_check_passes_splash_and_fails_it_with_too_narrow_a_band(monkeypatch):
+def test_the_kernel_check_passes_splash_and_fails_it_if_a_distant_answer_gives_its_prompt_no_gradient(monkeypatch):
     monkeypatch.setattr("learner.kernel_check.choose_kernel", lambda *_: "splash")
+    monkeypatch.setattr(splash, "BLOCK", 128)
     model = RandomModel("m", None, replace(LLAMA, heads=2, kv_heads=1, head_size=16))
-    setup = LearnerSetup(model, "float32", max_new_tokens=64, longest_episode=200, micro_batch_tokens=256)
+    setup = LearnerSetup(model, "float32", max_new_tokens=64, longest_episode=200, micro_batch_tokens=512)
     assert attention_error(setup, jax.devices()[:1])[1] < 1e-4
 
-    splash = attention._splash
-    monkeypatch.setattr(attention, "_splash", lambda shape, *rest: splash(replace(shape, longest=190), *rest))
+    plan_passes = splash.plan_passes
+    monkeypatch.setattr(splash, "plan_passes", lambda limits, row: plan_passes(replace(limits, longest_group=200), row))
     # Another seed, so that it is compiled again.
     assert attention_error(replace(setup, seed=1), jax.devices()[:1])[1] > 0.05
 
