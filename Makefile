@@ -11,6 +11,7 @@ INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraint
 .PHONY: install quickstart test test-runs test-browser test-cluster test-downloads test-faults test-vllm test-libtpu check
 .PHONY: test-families bench bench-experts bench-parsers bench-quickstart bench-rows bench-sandbox bench-scaling bench-turns
 .PHONY: bench-self-scaling bench-sync chaos generated constraints
+.PHONY: bench-prompts
 
 install: $(VENV)/.base
 
@@ -70,6 +71,9 @@ bench-parsers: install
 # The variable is the one that a run gives its actors on a CPU.
 bench-experts: install
 	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(VENV)/bin/python -m benchmarks.experts $(ARGS)
+
+bench-prompts: install
+	$(VENV)/bin/python -m benchmarks.prompts
 
 bench-rows: install
 	$(VENV)/bin/python -m benchmarks.rows $(ARGS)

@@ -77,7 +77,8 @@ def _compile(workload: Workload, plan: Plan, optimizer: OptimizerConfig, logs: s
     arch = workload.arch
     lora = workload.model.lora
     longest = workload.longest_episode
-    row = row_shape(choose_kernel(mesh, arch, plan.dtype), plan.sizes.micro_batch_tokens, longest, longest)
+    kernel = choose_kernel(mesh, arch, plan.dtype)
+    row = row_shape(kernel, plan.sizes.micro_batch_tokens, longest, longest, workload.longest_group)
     temperature = workload.rollout.temperature
     replays = workload.learner.replay_routing and arch.experts is not None
     program = Program(arch, mesh, plan.dtype, row, temperature, workload.rl.objective, plan.sizes.remat, lora, replays)

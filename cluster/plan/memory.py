@@ -22,7 +22,7 @@ MASTER_BYTES = FLOAT32_BYTES
 """The trained weights, their gradients and the optimizer's moments are float32, whatever `model.dtype` is."""
 ADAM_MOMENTS = 2
 
-ATTENTION_SPREAD = {"cpu": 1, "tpu": 2, "gpu": 4}
+ATTENTION_SPREAD = {"cpu": 1, "tpu": 1, "gpu": 4}
 """How many times as long as a packed row the learner's attention works on, because it repeats each prompt."""
 LOGIT_CHUNK_TOKENS = {"cpu": 64, "tpu": 1024, "gpu": 1024}
 """The number of tokens for which the learner's output head computes logits at once."""
@@ -123,6 +123,9 @@ def learner_memory(
         + trained_in_layers * (MASTER_BYTES - size)
     )
     at_layers = layer_gradients + tokens * layer_work + GATHERED_WEIGHT_BUFFERS * size * (trained_head + gathered_layer)
+    if platform == "tpu":
+        # Splash's second pass has results of its own, which no layer keeps once they are merged with the first's.
+        at_layers += tokens * HEAD_BUFFERS * size * _widest_heads(arch) // tensor
     # Where layers repeat in a pattern, the outer scan copies one repeat's weights, and collects their gradients.
     at_layers += _largest_repeat(arch, fsdp, tensor) * (size if lora else 2 * MASTER_BYTES)
 

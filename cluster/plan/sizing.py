@@ -31,13 +31,16 @@ MOST_EPISODES_ON_CPU = 32
 """The same on a CPU, which decodes only a few answers in one call however many there are."""
 
 MOST_TOKENS = 8192
-"""The largest micro-batch that automatic sizing chooses for each FSDP shard."""
+"""The largest micro-batch that automatic sizing chooses for each FSDP shard, unless prompts are long."""
 EFFICIENT_TOKENS = 4096
 """Leaving remat out is worth a smaller micro-batch, but below this size the chips would wait for each other."""
 LEAST_MICRO_BATCHES = 4
 """The longest possible update is cut into about this many, so that an update of short answers is not mostly padding."""
 ROW_STEP = 128
 """On an accelerator, the smallest micro-batch is the longest episode, rounded up to a multiple of this."""
+LONG_PROMPT_TOKENS = 1024
+ROW_PER_LONG_PROMPT = 4
+"""Each row repeats the prompt. If that is long, a TPU's row aims at this many times its length, or at one group."""
 
 CPU_TOKENS_PER_EXPERT = 128
 """A CPU's micro-batch aims to give each expert this many tokens. With fewer, most time goes on moving weights."""
@@ -197,6 +200,10 @@ def _choose_remat(estimator: _Estimator, sampler: DeviceMemory) -> bool:
         return settings.remat
     _, most = _micro_batch_bounds(estimator)
     tokens = unless_auto(settings.micro_batch_tokens, min(most, EFFICIENT_TOKENS))
+    sharing_row = _sharing_row(estimator) if settings.micro_batch_tokens == "auto" else 0
+    if sharing_row and not estimator.fits(estimator.learner_device(sharing_row, remat=False, sampler=sampler)):
+        # Recomputing the layers costs less than repeating a long prompt in several short rows.
+        return True
     # Where the size of the memory is unknown, there is taken to be no room.
     if estimator.on_cpu:
         room = (hardware.host_bytes or 0) / CPU_MEMORY_PARTS / estimator.learner_devices
@@ -211,8 +218,21 @@ def _choose_micro_batch_tokens(estimator: _Estimator, remat: bool, sampler: Devi
         return settings.micro_batch_tokens
     least, tokens = _micro_batch_bounds(estimator)
     while tokens > least and not estimator.fits(estimator.learner_device(tokens, remat, sampler)):
-        tokens //= 2
+        if _sharing_row(estimator):
+            # Half the row might hold the prompt and only one answer, so the room for further answers is halved.
+            tokens = least + (tokens - least) // 2 // ROW_STEP * ROW_STEP
+        else:
+            tokens //= 2
     return max(tokens, least)
+
+
+def _sharing_row(estimator: _Estimator) -> int:
+    """Returns the length of row in which a long prompt costs little beside its answers, or 0 if there is no need."""
+    workload = estimator.workload
+    if estimator.hardware.chip.platform != "tpu" or workload.longest_prompt <= LONG_PROMPT_TOKENS:
+        return 0
+    unshared = workload.episodes // workload.rl.mini_batches * workload.longest_episode // estimator.fsdp_shards
+    return _round_up(min(ROW_PER_LONG_PROMPT * workload.longest_prompt, workload.longest_group, unshared), ROW_STEP)
 
 
 def _micro_batch_bounds(estimator: _Estimator) -> tuple[int, int]:
@@ -227,7 +247,8 @@ def _micro_batch_bounds(estimator: _Estimator) -> tuple[int, int]:
         )
         return (CPU_ROW_TOKENS if workload.arch.experts else most), most
     per_micro_batch = longest_update // (LEAST_MICRO_BATCHES * estimator.fsdp_shards)
-    return _round_up(workload.longest_episode, ROW_STEP), min(MOST_TOKENS, _power_of_two_above(per_micro_batch))
+    most = max(min(MOST_TOKENS, _power_of_two_above(per_micro_batch)), _sharing_row(estimator))
+    return _round_up(workload.longest_episode, ROW_STEP), most
 
 
 def cpu_micro_batch_tokens(arch: Architecture, longest_group: int, longest_episode: int, longest_update: int) -> int:

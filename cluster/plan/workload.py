@@ -47,6 +47,11 @@ class Workload:
         return self.longest_prompt + self.rollout.max_new_tokens
 
     @property
+    def longest_group(self) -> int:
+        """The most tokens that a prompt and all its answers can have."""
+        return self.longest_prompt + self.group_size * self.rollout.max_new_tokens
+
+    @property
     def episodes(self) -> int:
         """The number of episodes in one step, or in the whole of an evaluation."""
         return (self.evaluated_prompts or self.rl.prompts_per_step) * self.group_size

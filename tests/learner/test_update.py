@@ -8,6 +8,7 @@ import torch
 from learner.gradient import accumulate
 from learner.update import Learner
 from policy.base.config import Lora
+from policy.base.episodes import Segment
 from policy.base.errors import PacelineError
 from tests.tiny import (
     assert_trees_close,
@@ -57,6 +58,16 @@ def test_the_whole_gradient_through_splash(tiny, tmp_path):
     learner.kernel = "splash"
     _, expected = naive_gradient(reference_model(tiny()), groups)
     assert_trees_close(by_name(learner, gradient_of(learner, groups).arrays), expected, 1e-5)
+
+    def with_a_reply(episode):
+        if len(episode.tokens) < 4:
+            return episode
+        return replace(episode, segments=(Segment(1, 0), Segment(2, None), Segment(len(episode.tokens) - 3, 0)))
+
+    talks = [replace(group, episodes=tuple(map(with_a_reply, group.episodes))) for group in groups]
+    through_splash = by_name(learner, gradient_of(learner, talks).arrays)
+    learner.kernel = "xla"
+    assert_trees_close(through_splash, by_name(learner, gradient_of(learner, talks).arrays), 1e-5)
 
 
 def test_the_kl_term_is_against_the_starting_model(tiny, tmp_path):

@@ -143,6 +143,13 @@ def test_the_packed_gradient_is_pytorchs_for_each_episode_alone(family, devices,
     assert_same_gradient(by_name(learner, gradient_of(learner, random_groups(0)).arrays), family.expected_gradient)
 
 
+@pytest.mark.parametrize("family", ["gemma4-small", "qwen3.5-multimodal"], indirect=True)
+def test_the_gradient_through_splash_is_pytorchs_with_windows_shared_keys_and_recurrent_layers(family):
+    learner = family.learner()
+    learner.kernel = "splash"
+    assert_same_gradient(by_name(learner, gradient_of(learner, random_groups(0)).arrays), family.expected_gradient)
+
+
 def test_the_export_has_the_learners_logits_and_keeps_all_other_tensors(family, tmp_path):
     learner = family.learner()
     learner.learn(random_groups(0))

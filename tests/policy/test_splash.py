@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from cluster.plan.memory import ATTENTION_SPREAD, BYTES, HEAD_BUFFERS
 from learner.examples import Example
 from learner.packing import pack
 from policy import splash
@@ -116,3 +117,17 @@ def test_a_long_prompt_lies_in_one_row_and_attends_to_itself_once():
     # The prompt fills eight blocks, and so do the answers. Each of those sees the prompt's eight.
     assert within_runs.by_query.block_mask[0, 0, :8].sum() == 8 * 9 // 2
     assert to_prompts.by_query.block_mask[0, 0].sum(axis=1).tolist() == [0] * 8 + [8] * 8
+
+
+def test_the_backward_pass_keeps_one_copy_of_the_heads_as_the_planner_assumes():
+    shape = row_shape("splash", 8192, 4096 + 256, 4096 + 256)
+    (batch,) = pack(examples_of([(4096, [256] * 16)]), shape, rows=1)
+    q, k, v = (jax.ShapeDtypeStruct((1, 8192, heads, 128), jnp.bfloat16) for heads in (32, 8, 8))
+
+    def backward(spans, q, k, v):
+        attend = packed_attention(spans, shape, make_mesh(jax.devices()[:1], 1))
+        return jax.vjp(lambda q, k, v: attend(q, k, v, None, None)[0], q, k, v)[1]
+
+    kept = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(backward, batch.spans, q, k, v)))
+    planned = HEAD_BUFFERS * ATTENTION_SPREAD["tpu"] * BYTES["bfloat16"] * (q.size + k.size)
+    assert kept == pytest.approx(planned, rel=0.02)

@@ -59,7 +59,7 @@ def test_the_kernel_check_passes_splash_and_fails_it_if_a_distant_answer_gives_i
     assert attention_error(setup, jax.devices()[:1])[1] < 1e-4
 
     plan_passes = splash.plan_passes
-    monkeypatch.setattr(splash, "plan_passes", lambda limits, row: plan_passes(replace(limits, longest_group=200), row))
+    monkeypatch.setattr(splash, "plan_passes", lambda limits, row: plan_passes(replace(limits, longest_group=128), row))
     # Another seed, so that it is compiled again.
     assert attention_error(replace(setup, seed=1), jax.devices()[:1])[1] > 0.05
 
