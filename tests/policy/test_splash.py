@@ -131,3 +131,20 @@ def test_the_backward_pass_keeps_one_copy_of_the_heads_as_the_planner_assumes():
     kept = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(backward, batch.spans, q, k, v)))
     planned = HEAD_BUFFERS * ATTENTION_SPREAD["tpu"] * BYTES["bfloat16"] * (q.size + k.size)
     assert kept == pytest.approx(planned, rel=0.02)
+
+
+@pytest.mark.parametrize("window", [None, 1024])
+def test_a_long_prompts_gradient_lowers_for_a_tpu(monkeypatch, window):
+    shape = row_shape("splash", 8192, 4096 + 256, 4096 + 256)
+    (batch,) = pack(examples_of([(4096, [256] * 16)]), shape, rows=1)
+    q, k, v = (jax.ShapeDtypeStruct((1, 8192, heads, 128), jnp.bfloat16) for heads in (32, 8, 8))
+    mesh = make_mesh(jax.devices()[:1], 1)
+
+    def total(q, k, v, spans):
+        return packed_attention(spans, shape, mesh)(q, k, v, None, window)[0].sum()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jax.Device, "platform", "tpu")
+        traced = jax.jit(jax.grad(total, argnums=(0, 1, 2))).trace(q, k, v, batch.spans)
+    # Each of the two passes has one forward kernel and two backward ones.
+    assert traced.lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == 6
