@@ -21,17 +21,6 @@ from paceline.driver.script_objects import ScriptObjects
 SAMPLERS, SLOTS, TURNS = 2, 16, 8
 PROMPTS, GROUP = 16, 8
 STEPS, LEARN_S = 5, 5
-OFFLINE = {
-    "JAX_PLATFORMS": "cpu",
-    "VLLM_NO_USAGE_STATS": "1",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v6e-1",
-    "TPU_NAME": "benchmark",
-    "TPU_WORKER_ID": "0",
-    "TPU_TOPOLOGY": "1x1",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-}
-"""Without these, vLLM and tpu-inference call their statistics host and the cloud's metadata server."""
 
 
 def slots(folder: Path, max_lag: int) -> None:
@@ -82,11 +71,13 @@ def slots(folder: Path, max_lag: int) -> None:
 
 def history(folder: Path, engine_name: str) -> None:
     """Prints how many tokens a real engine prefills, with twice as many conversations open as it has slots."""
-    os.environ.update(OFFLINE)
     import tests
 
     # One of vLLM's dependencies installs a package called tests, which would hide the folder in this checkout.
     tests.__path__ = [str(Path(__file__).parents[1] / "tests")]
+    from tests.offline import OFFLINE
+
+    os.environ.update(OFFLINE)
     from tests.hooks import patches
 
     if engine_name == "vllm":

@@ -10,8 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.offline import OFFLINE
+
 # Short, since Ray's sockets lie in it.
 SCRATCH = Path(tempfile.mkdtemp(prefix="paceline-", dir="/tmp"))
+COMPILED = os.environ.get("TEST_COMPILED") or str(SCRATCH / "jax")
+"""JAX's compilation cache. `.ci/run` gives all its suites the same one."""
 USERS_ENVIRONMENT = dict(os.environ)
 SUITES = "browser", "cluster", "downloads", "families", "faults", "runs", "vllm"
 QUICK_RUN = "test_fused_learns"
@@ -22,40 +26,26 @@ os.environ.pop("RAY_ADDRESS", None)
 os.environ.pop("PACELINE_OUTPUT_DIR", None)
 os.environ.pop("KUBERNETES_SERVICE_HOST", None)
 os.environ.update(
-    HF_HUB_OFFLINE="1",
-    HF_HUB_DISABLE_TELEMETRY="1",
+    OFFLINE,
     HF_DATASETS_CACHE=str(SCRATCH / "datasets"),
-    JAX_PLATFORMS="cpu",
-    JAX_COMPILATION_CACHE_DIR=str(SCRATCH / "jax"),
-    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
-    # Tiny models spend their time compiling, and each of these halves it. Tests of exact bits switch them back.
+    JAX_COMPILATION_CACHE_DIR=COMPILED,
+    VLLM_XLA_CACHE_PATH=COMPILED,
+    # Even the smallest program loads ten times as fast as it compiles.
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    # Tiny models spend their time compiling, which these make cheaper. Tests of exact bits switch them back.
     JAX_DISABLE_MOST_OPTIMIZATIONS="1",
-    XLA_FLAGS="--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+    XLA_FLAGS=(
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true --xla_cpu_parallel_codegen_split_count=1"
+    ),
+    # The threads of NumPy and PyTorch spin while they wait for each other, and on busy cores they mostly wait.
+    OMP_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
     TF_CPP_MIN_LOG_LEVEL="3",
-    RAY_USAGE_STATS_ENABLED="0",
-    # Ray's API server reports once that its statistics are off, unless this is no URL.
-    RAY_USAGE_STATS_REPORT_URL="nowhere",
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    TPU_LOG_DIR=str(SCRATCH / "libtpu"),
     RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
     RAY_AUTH_TOKEN=secrets.token_hex(16),
     RAY_worker_niceness="0",
     TRL_EXPERIMENTAL_SILENCE="1",
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    # OpenEnv imports both.
-    GRADIO_ANALYTICS_ENABLED="False",
-    FASTMCP_CHECK_FOR_UPDATES="off",
-    NO_GCE_CHECK="true",
-    GLOO_SOCKET_IFNAME="lo",
-    ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
-    TPU_SKIP_MDS_QUERY="1",
-    TPU_LOG_DIR=str(SCRATCH / "libtpu"),
-    # tpu-inference and Ray ask the cloud's metadata server for each of these that is unset.
-    TPU_ACCELERATOR_TYPE="v6e-1",
-    TPU_NAME="test",
-    TPU_WORKER_ID="0",
-    TPU_TOPOLOGY="1x1",
-    TPU_WORKER_HOSTNAMES="localhost",
 )
 
 
@@ -81,6 +71,11 @@ def pytest_configure():
     jax.config.update("jax_num_cpu_devices", 4)
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
     settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The libraries that have been imported stay for good, so the garbage collector need not go through them again.
+    gc.freeze()
 
 
 def pytest_sessionfinish(exitstatus):

@@ -1,5 +1,6 @@
 """Changes to a sampler's process: what vLLM needs to run on a CPU, and ways to sabotage a weight swap."""
 
+import gc
 import importlib
 import os
 import signal
@@ -64,6 +65,9 @@ def vllm_on_cpu():
     deltanet.fused_conv1d_gdn = kernel_stand_ins.convolution_and_delta_rule
     # A CPU has no SparseCore. tpu-inference then adds up the experts' outputs in plain JAX, as it does on a v5e.
     dense_gather_reduce.is_compatible = lambda *arguments: False
+
+    # vLLM collects garbage while it starts, and would go through everything that has been imported.
+    gc.freeze()
 
 
 def _attention(*arguments, **options):
