@@ -45,7 +45,7 @@ class Machines:
             "PYTHONPATH": PYTHON_PATH,
             "TEST_OUTSIDE_HOSTS": str(self.folder / "outside-hosts"),
             "TEST_TPU_RECORDS": str(self.records),
-            "TEST_HEAD_PORTS": f"--dashboard-port={self.dashboard} --ray-client-server-port={free_port()}",
+            "TEST_DASHBOARD_PORT": str(self.dashboard),
             # Six nodes on two cores answer slowly.
             "RAY_agent_register_timeout_ms": "300000",
             "RAY_enable_worker_prestart": "0",
@@ -76,6 +76,9 @@ class Machines:
         return process
 
     def ray_start(self, *flags, labels=None, cwd=None, **variables):
+        """A node runs its part of the dashboard, which `ray job` needs, only if a flag begins with `--dashboard`."""
+        if not any(flag.startswith("--dashboard") for flag in flags):
+            variables["TEST_WITHOUT_DASHBOARD"] = "1"
         listed = [f"--labels={','.join(f'{key}={value}' for key, value in labels.items())}"] if labels else []
         command = ["ray", "start", "--block", "--object-store-memory=100000000", *listed, *flags]
         node = self.start(command, cwd, **variables)

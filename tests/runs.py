@@ -133,6 +133,8 @@ def head_node(scratch):
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": PYTHON_PATH,
         "TEST_OUTSIDE_HOSTS": str(scratch / "outside-hosts"),
+        # A worker that starts ahead of need lacks the run's environment, so no actor could use it.
+        "RAY_enable_worker_prestart": "0",
     }
     port, dashboard = free_port(), free_port()
     command = [BIN / "ray", "start", "--head", "--block", f"--port={port}", f"--dashboard-port={dashboard}"]

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from policy.base.episodes import Episode, Group, Prompt, Segment
-from tests.agents import lookup_task, tool_calling_model
+from tests.agents import lookup_task
 from tests.hosts import Machines, finish, kill_with_descendants, status_when, tpu_variables
 from tests.runs import assert_each_step_has_its_own_tickets, episodes, gate, metrics, toy_task, weights
 from tests.tiny import make_learner
@@ -71,7 +71,7 @@ def test_chaos(shape, tiny, tmp_path, request):
     has_tools = shape == WITH_TOOLS
     kinds = ALL + 2 * FAULTS[WITH_TOOLS] if has_tools else ALL
     faults = [*draw.sample(FAULTS[shape], 4), *draw.choices(kinds, k=count)][:count]
-    model = tool_calling_model(tmp_path / "model") if has_tools else tiny()
+    model = request.getfixturevalue("tool_caller") if has_tools else tiny()
     task = lookup_task(tmp_path, model) if has_tools else toy_task(tmp_path, model)
     run, steps, began = tmp_path / "run", STEPS_PER_FAULT * (count + 1) + 2, time.monotonic()
     settings = "rollout.engine=jax", "model.dtype=float32", "rl.max_lag=1", f"optimizer.learning_rate={RATE}"

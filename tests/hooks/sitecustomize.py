@@ -62,5 +62,7 @@ if os.environ.get("TEST_PATCHES"):
     sys.meta_path.insert(0, PatchOnImport("vllm.platforms", "tpu_platform", ["choose"]))
 if os.environ.get("TEST_TPU_RECORDS"):
     sys.meta_path.insert(0, PatchOnImport("cluster.hosts.devices", "fake_tpu", ["install"]))
+if os.environ.get("TEST_WITHOUT_DASHBOARD") and "--minimal" in sys.orig_argv:
+    sys.meta_path.insert(0, PatchOnImport("ray.dashboard.utils", "ray_agent", ["load_no_modules"]))
 if "vllm" not in os.environ.get("TEST_PATCHES", ""):
     sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = WithoutTorch

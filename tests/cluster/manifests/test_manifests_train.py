@@ -77,7 +77,7 @@ def test_a_bare_submit_waits_for_its_host_and_a_retry_resumes_after_a_kill(manif
 
     with Machines(RAY_AUTH_MODE=spec["authOptions"]["mode"]) as machines:
         flags, options = as_kuberay(spec["headGroupSpec"], "head")
-        head = machines.head(*flags, **options)
+        head = machines.head(*flags, f"--dashboard-port={machines.dashboard}", **options)
         submit = ["ray", "job", "submit", "--address", f"http://127.0.0.1:{machines.dashboard}", "--"]
         first = machines.start([*submit, "python", "run.py"], PYTHONUNBUFFERED="1")
         wait_for(first, "Waiting for a v5p 2x2x1 slice")
@@ -86,6 +86,7 @@ def test_a_bare_submit_waits_for_its_host_and_a_retry_resumes_after_a_kill(manif
         wait_for(first, "step 2/3")
         while not open_path(f"{bucket}/runs/run/checkpoints/2/commit_success.txt").exists():
             assert first.poll() is None
+            time.sleep(0.1)
         for process in head.children(recursive=True):
             if process.cmdline()[-1:] == ["run.py"]:
                 process.kill()

@@ -3,20 +3,15 @@
 import pytest
 
 from paceline import PacelineError
-from tests.agents import lookup_task, tool_calling_model
+from tests.agents import lookup_task
 from tests.runs import episodes, weights
 from tests.tiny import assert_trees_close
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tool_calling_model(tmp_path_factory.mktemp("model"))
-
-
 @pytest.mark.faults
-def test_with_a_deterministic_environment_a_resumed_run_equals_an_unbroken_one(ray_head, model, tmp_path):
+def test_with_a_deterministic_environment_a_resumed_run_equals_an_unbroken_one(ray_head, tool_caller, tmp_path):
     # There are four times as many episodes as slots, so histories leave the engine and come back.
-    task = *lookup_task(tmp_path, model), "rollout.concurrent_episodes=4", "eval.temperature=1", "eval.every=2"
+    task = *lookup_task(tmp_path, tool_caller), "rollout.concurrent_episodes=4", "eval.temperature=1", "eval.every=2"
     unbroken = ray_head.train(*task, "steps=4", "run_name=unbroken")
     assert all(row["turns"] > 2 and row["grad_norm"] > 0 for row in unbroken.metrics[1:])
 
@@ -33,10 +28,10 @@ def test_with_a_deterministic_environment_a_resumed_run_equals_an_unbroken_one(r
 
 
 @pytest.mark.vllm
-def test_on_vllm_later_turns_agree_with_the_learner_across_a_swap(ray_head, model, tmp_path):
+def test_on_vllm_later_turns_agree_with_the_learner_across_a_swap(ray_head, tool_caller, tmp_path):
     settings = "rollout.engine=vllm", "rl.max_lag=1", "steps=6", "eval.prompts=0", "rl.max_policy_gap=1e-3"
     result = ray_head.train(
-        *lookup_task(tmp_path, model), *settings, "rollout.concurrent_episodes=4", patches="vllm_on_cpu"
+        *lookup_task(tmp_path, tool_caller), *settings, "rollout.concurrent_episodes=4", patches="vllm_on_cpu"
     )
     assert all(row["turns"] > 2 and row["policy_gap/checked"] < 1e-4 for row in result.metrics)
     recorded = [episode for step in range(1, 7) for episode in episodes(result.folder, f"episodes/{step}")]
