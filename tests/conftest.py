@@ -32,6 +32,8 @@ os.environ.update(
     VLLM_XLA_CACHE_PATH=COMPILED,
     # Even the smallest program loads ten times as fast as it compiles.
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    # JAX warns, and compiles again, if another process is still writing the entry or was killed while it did.
+    PYTHONWARNINGS="ignore:Error reading persistent compilation cache entry",
     # Tiny models spend their time compiling, which these make cheaper. Tests of exact bits switch them back.
     JAX_DISABLE_MOST_OPTIMIZATIONS="1",
     XLA_FLAGS=(
