@@ -106,6 +106,8 @@ def episode_records(groups: Sequence[Group], advantages: Sequence[Sequence[float
             "segments": episode.segments,
             "prompt": secrets.redact(group.prompt_of(episode).text),
             "prompt_tokens": group.prompt_of(episode).tokens,
+            "source": group.prompt.source,
+            "answer": secrets.redact_within(group.prompt.answer),
             "text": episode.text,
             "tokens": episode.tokens,
             "logprobs": episode.logprobs,

@@ -30,6 +30,10 @@ class Prompt:
     gold: str | None = None
     """The final answer, taken out of the row's answer column."""
     columns: dict[str, Any] = field(default_factory=dict)
+    source: str | None = None
+    """The name of the row's source: its key in `data.train` or `data.eval`, or else its `data_source` column."""
+    answer: str | None = None
+    """The answer to show beside the model's: `gold`, or else the row's answer column as text."""
 
 
 class Segment(NamedTuple):

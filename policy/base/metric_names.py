@@ -12,6 +12,8 @@ To add a metric:
 4. If the report should plot it, add it to `PLOTS` in `paceline/report/plots.py`.
 """
 
+import re
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 
@@ -109,3 +111,39 @@ PHASE_TIMES = (Metric.SAMPLE_TIME, Metric.SCORE_TIME, Metric.LEARN_TIME, Metric.
 def in_evaluation(name: str) -> str:
     """Returns the name that a figure of scored episodes has in an evaluation."""
     return EVAL_PREFIX + name.removesuffix("/mean")
+
+
+def of_source(name: str, source: str) -> str:
+    """Returns the name that a figure has for one named source, such as `eval/math/accuracy` or `reward/math/mean`."""
+    family, _, rest = name.partition("/")
+    return f"{family}/{source}/{rest}"
+
+
+def can_name_a_source(source: str) -> bool:
+    """Returns whether the figures of a source with this name can be told from those of a reward function.
+
+    `eval/rewards/accuracy` is the mean of a function called accuracy, so no source may be called rewards.
+    """
+    return not any(f"{part}/" in (REWARD_FUNCTION_PREFIX, LOGGED_PREFIX) for part in source.split("/"))
+
+
+def training_sources(names: Iterable[str]) -> list[str]:
+    """Returns the named sources that have a reward curve among these names of metrics."""
+    return _sources_with(Metric.REWARD, names)
+
+
+def held_out_sets(names: Iterable[str]) -> list[str]:
+    """Returns the named held-out sets that have figures among these names of metrics."""
+    return _sources_with(Metric.EVAL_PROMPTS, names)
+
+
+def figures_of_set[T](row: Mapping[str, T], source: str) -> dict[str, T]:
+    """Returns one held-out set's figures, under the names that a whole evaluation's have."""
+    prefix = of_source(EVAL_PREFIX, source)
+    return {EVAL_PREFIX + name.removeprefix(prefix): value for name, value in row.items() if name.startswith(prefix)}
+
+
+def _sources_with(metric: Metric, names: Iterable[str]) -> list[str]:
+    family, _, rest = metric.partition("/")
+    matches = (re.fullmatch(f"{family}/(.+)/{rest}", name) for name in names)
+    return sorted({match[1] for match in matches if match and can_name_a_source(match[1])})

@@ -70,7 +70,7 @@ class Prompts(Sequence[Prompt]):
         content, gold, row = self.spool.read(start, size)
         text = self.chat.render(content, row)
         (tokens,) = self.chat.encode([content], [text])
-        return Prompt(tokens, text, content, gold, dict.fromkeys(self.columns) | row.columns)
+        return Prompt(tokens, text, content, gold, dict.fromkeys(self.columns) | row.columns, answer=gold)
 
     @property
     def longest(self) -> int:
