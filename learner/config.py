@@ -109,5 +109,6 @@ class CheckpointConfig(Section):
     """The number of steps between checkpoints. The last step is always saved, and with 0 it is the only one."""
     every_minutes: float = Field(0.0, ge=0, le=MAX_TIME)
     """Also save at the end of a step if this many minutes have passed since the last save. 0 switches this off."""
-    keep: int = Field(2, ge=1, le=MAX_COUNT)
-    """How many of the newest checkpoints are kept. An older one stays until a newer has given a finite gradient."""
+    keep: Literal["all"] | Annotated[int, Field(ge=1, le=MAX_COUNT)] = 2
+    """How many of the newest checkpoints are kept, or `all`. An older one stays until a newer has given a finite
+    gradient."""

@@ -1,4 +1,4 @@
-"""Puts a low-rank adapter on every projection of every layer (Hu et al. 2021).
+"""Puts a low-rank adapter on each projection that `model.lora_targets` names, in every layer (Hu et al. 2021).
 
 A projection becomes W + alpha / rank · B·A, where W is frozen and only A and B are trained.
 """
@@ -22,7 +22,7 @@ from policy.products import einsum
 
 def new_adapters(arch: Architecture, lora: Lora, seed: int) -> Weights:
     """Returns adapters that are initialised as in PEFT. B is 0, so version 0 is the base model."""
-    table = adapters(arch, lora.rank)
+    table = adapters(arch, lora)
     keys = jax.random.split(jax.random.key(np.random.SeedSequence(seed).generate_state(1)[0]), len(table))
     weights: Weights = {}
     for p, key in zip(table, keys, strict=True):
@@ -51,7 +51,7 @@ def export_adapter(model: ModelSource, lora: Lora, weights: Weights, folder: epa
 
     Every process that holds shards must call this. One of them passes the folder, and the others pass None.
     """
-    table = adapters(model.architecture, lora.rank)
+    table = adapters(model.architecture, lora)
     stacked = {p.key: np.asarray(gather(weights[p.key])) for p in table}
     if folder is None:
         return

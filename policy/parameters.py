@@ -7,7 +7,8 @@ tensors in one stack of layers along a new first axis; files, snapshots and engi
 import math
 from dataclasses import dataclass
 
-from policy.base.config import Lora
+from policy.base.config import ALL_LINEAR, Lora
+from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
 from policy.families.kinds import Row
 from policy.families.pattern import stacks
@@ -61,6 +62,11 @@ class Parameter:
     def stacked_shape(self) -> tuple[int, ...]:
         return (self.layers, *self.shape) if self.layers else self.shape
 
+    @property
+    def module(self) -> str:
+        """The name of its module in transformers. For a layer's tensor, it is what follows `model.layers.<number>.`."""
+        return self.row.name.removesuffix(".weight")
+
     def expert_names(self, name: str) -> list[list[str]]:
         """Returns, for each expert, the names of the parts in which files may hold the tensor with this name."""
         layer = name.removesuffix(self.row.name)
@@ -86,11 +92,12 @@ def parameters(arch: Architecture) -> list[Parameter]:
     return before + in_layers + after
 
 
-def adapters(arch: Architecture, rank: int) -> list[Parameter]:
-    """Returns LoRA's A and B for each projection, under PEFT's names."""
+def adapters(arch: Architecture, lora: Lora) -> list[Parameter]:
+    """Returns LoRA's A and B for each projection that is a target, under PEFT's names."""
+    rank = lora.rank
     table = []
-    for p in parameters(arch):
-        if p.layers and len(p.shape) == 2 and p.row.takes_lora:
+    for p in _projections(arch):
+        if any(_is_target(p, target) for target in lora.targets):
             module = f"base_model.model.{p.template.removesuffix('.weight')}"
             a = Row(f"{p.key}_a", f"{module}.lora_A.weight", f"rank {p.axes[1]}", (rank, p.shape[1]))
             b = Row(f"{p.key}_b", f"{module}.lora_B.weight", f"{p.axes[0]} rank", (p.shape[0], rank))
@@ -98,9 +105,31 @@ def adapters(arch: Architecture, rank: int) -> list[Parameter]:
     return table
 
 
+def check_lora_targets(arch: Architecture, lora: Lora | None) -> None:
+    """Refuses a name in `model.lora_targets` that would put an adapter on nothing."""
+    projections = _projections(arch)
+    for target in lora.targets if lora else ():
+        if not any(_is_target(p, target) for p in projections):
+            names = dict.fromkeys(p.module.rpartition(".")[2] for p in projections)
+            raise PacelineError(
+                f"model.lora_targets has {target:.100}, which names no projection that takes an adapter in this "
+                f"{arch.family} model. Use {ALL_LINEAR}, or some of: {', '.join(names)}."
+            )
+
+
+def _projections(arch: Architecture) -> list[Parameter]:
+    """Returns the parameters that can take an adapter."""
+    return [p for p in parameters(arch) if p.layers and len(p.shape) == 2 and p.row.takes_lora]
+
+
+def _is_target(projection: Parameter, target: str) -> bool:
+    """As in PEFT, a target is the last part or parts of a module's dotted name."""
+    return target == ALL_LINEAR or f".{projection.module}".endswith(f".{target}")
+
+
 def trained(arch: Architecture, lora: Lora | None) -> list[Parameter]:
     """Returns the parameters that training changes."""
-    return adapters(arch, lora.rank) if lora else parameters(arch)
+    return adapters(arch, lora) if lora else parameters(arch)
 
 
 def elements(arch: Architecture, fsdp: int = 1, tensor: int = 1, lora: Lora | None = None) -> int:

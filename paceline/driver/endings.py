@@ -24,8 +24,9 @@ def add_advice(error: Exception, folder: RunFolder) -> None:
     if isinstance(error, DiskFull):
         keep = folder.config.checkpoint.keep
         # A lower setting helps only if the resume has an unfinished save to clear away, which gives it room to begin.
-        fewer = f", or lower checkpoint.keep={keep}" if saved and keep > 1 and folder.is_saving else ""
-        error.add_note(f"{state} A run needs room for {keep + 1} checkpoints. Free some space{fewer}, and {outcome}.")
+        fewer = f", or lower checkpoint.keep={keep}" if saved and keep != 1 and folder.is_saving else ""
+        room = "all its" if keep == "all" else keep + 1
+        error.add_note(f"{state} A run needs room for {room} checkpoints. Free some space{fewer}, and {outcome}.")
     elif isinstance(error, PacelineError):
         error.add_note(f"{state} Once the cause is mended, {outcome}.")
     else:

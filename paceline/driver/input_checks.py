@@ -22,6 +22,7 @@ from policy.base.output import redacting
 from policy.families.architecture import Architecture
 from policy.files.source import ModelSource, find_model, with_weights
 from policy.files.tokenizer import check_tokenizer, prepare_tokenizer, stop_tokens
+from policy.parameters import check_lora_targets
 from rollout.data.chat import Chat
 from rollout.data.formats import Row
 from rollout.data.prompts import Prompts
@@ -166,7 +167,10 @@ def _find_model(config: Config, revision: str | None, try_load: TryLoad) -> Mode
     name = config.model.name
     weights = config.model.weights
     model = try_load("The model", [name], partial(find_model, name, revision, has_weights=not weights))
-    if not model or not weights:
+    if not model:
+        return None
+    check_lora_targets(model.architecture, config.model.lora)
+    if not weights:
         return model
     weights = for_actors(weights)
     checked = try_load("model.weights", [weights], partial(with_weights, model, weights))

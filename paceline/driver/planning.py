@@ -18,6 +18,7 @@ from paceline.settings.config import Config
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
 from policy.files.source import find_architecture
+from policy.parameters import check_lora_targets
 from rollout.engines.registry import engine_limits
 
 
@@ -30,6 +31,7 @@ def workload_for(config: Config, arch: Architecture, longest_prompt: int) -> Wor
 def paper_workload(config: Config) -> Workload:
     """Returns the workload with the longest prompt that the settings allow. It reads no data."""
     arch = find_architecture(config.model.name)
+    check_lora_targets(arch, config.model.lora)
     most = config.rollout.max_new_tokens
     if most >= arch.context:
         raise PacelineError(f"rollout.max_new_tokens={most} fills the model's context of {arch.context}. Lower it.")

@@ -71,16 +71,19 @@ class Saver:
 
     async def remove_surplus(self, *, has_finished: bool = False) -> None:
         """Removes the checkpoints beyond `checkpoint.keep`. A run that has finished well needs no spare one."""
+        keep = self._config.keep
+        if keep == "all":
+            return
         divergence = self._recorder.divergence
         steps = await asyncio.to_thread(self._whole_steps)
         needs_spare = divergence.is_skipping or not has_finished
-        removed = surplus(steps, self._config.keep, divergence.last_finite_step if needs_spare else 0)
+        removed = surplus(steps, keep, divergence.last_finite_step if needs_spare else 0)
         try:
             await asyncio.to_thread(self._folder.remove_checkpoints, removed)
         except (OSError, PacelineError) as error:
             # If the run folder itself is lost, the next write says so.
             log.warning(f"An old checkpoint could not be removed, and the run goes on: {error}")
-        self._holds_a_spare = len(steps) - len(removed) > self._config.keep
+        self._holds_a_spare = len(steps) - len(removed) > keep
 
     async def roll_back(self) -> str:
         """Removes the broken checkpoints of a run that has diverged, and returns advice on how to go on.

@@ -178,13 +178,15 @@ class RunFolder:
         if not self._has_results:
             return
         corrected = explain_inputs(self._record, corrections or {})
-        if origin.parameters != self._record["parameters"]:
+        # Adapters on other projections may have just as many parameters.
+        has_other_targets = "model.lora_targets" in changed_settings(self._record["settings"], self.config)
+        if origin.parameters != self._record["parameters"] or has_other_targets:
             advice = "Use another run_name."
             if corrected:
                 advice = f"{corrected} Finish the run with that paceline, or use another run_name."
             raise PacelineError(
                 f"{self.path} was trained with model.name={self._record['settings']['model.name']}, and "
-                f"{self.config.model.name}, or its LoRA rank, has another shape. {advice}"
+                f"{self.config.model.name}, or its LoRA adapter, has another shape. {advice}"
             )
         changes = changed_contents(self._record["contents"], origin.contents)
         by_name_only = rewards_match_by_name_only(self._record, self.config)

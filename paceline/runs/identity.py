@@ -47,6 +47,7 @@ BY_VALUE = (
     "seed",
     "model.lora_rank",
     "model.lora_alpha",
+    "model.lora_targets",
     *(key for key in SETTINGS if key.startswith(("data.", "rl.", "optimizer.")) and key not in BY_CONTENT + FREE),
     "rewards.weights",
     "rewards.marked_only",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 type Auto = Literal["auto"]
 type Dtype = Literal["float32", "bfloat16"]
@@ -37,10 +37,15 @@ class Section(BaseModel):
     )
 
 
+ALL_LINEAR = "all-linear"
+"""This is PEFT's name for all of the layers' projections."""
+
+
 @dataclass(frozen=True)
 class Lora:
     rank: int
     alpha: float
+    targets: tuple[str, ...] = (ALL_LINEAR,)
 
     @property
     def scale(self) -> float:
@@ -58,19 +63,36 @@ class ModelConfig(Section):
     dtype: Auto | Dtype = "auto"
     """The precision of compute, sampling and the export. `auto` is bfloat16 on accelerators, float32 on a CPU."""
     lora_rank: int = Field(0, ge=0, le=1024)
-    """Train LoRA adapters of this rank on every projection, and freeze the rest. 0 trains all weights."""
+    """Train LoRA adapters of this rank, and freeze the rest. 0 trains all weights."""
     lora_alpha: float = Field(LORA_ALPHA, gt=0, le=MAX_FLOAT)
     """An adapter's output is multiplied by `lora_alpha` ÷ `lora_rank`."""
+    lora_targets: list[str] = Field([ALL_LINEAR], max_length=MAX_ENTRIES)
+    """The projections that get an adapter, by PEFT's names, such as `q_proj,v_proj`. `all-linear` is all of them."""
+
+    @field_validator("lora_targets", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return as_list(value)
+
+    @field_validator("lora_targets")
+    @classmethod
+    def _in_order(cls, targets: list[str]) -> list[str]:
+        """Sorts the names, so that a resume does not take another order for a change."""
+        if not targets or "" in targets:
+            raise ValueError(f"model.lora_targets lacks a name. Write {ALL_LINEAR}, or names such as q_proj,v_proj.")
+        return sorted(set(targets))
 
     @model_validator(mode="after")
-    def _alpha_needs_adapters(self) -> Self:
+    def _options_need_adapters(self) -> Self:
+        if self.lora_targets != [ALL_LINEAR] and not self.lora_rank:
+            raise ValueError("model.lora_targets does nothing without adapters. Set model.lora_rank too.")
         if self.lora_alpha != LORA_ALPHA and not self.lora_rank:
             raise ValueError("model.lora_alpha does nothing without adapters. Set model.lora_rank too.")
         return self
 
     @property
     def lora(self) -> Lora | None:
-        return Lora(self.lora_rank, self.lora_alpha) if self.lora_rank else None
+        return Lora(self.lora_rank, self.lora_alpha, tuple(self.lora_targets)) if self.lora_rank else None
 
 
 def as_list(value: Any) -> Any:

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 
+from paceline import PacelineError, load_config
+from paceline.driver.planning import paper_workload
 from policy.base.config import Lora
-from policy.parameters import adapters
+from policy.parameters import adapters, elements
 from policy.snapshot import checksums
 from tests.tiny import (
     assert_trees_close,
@@ -19,12 +21,16 @@ from tests.tiny import (
 )
 
 LORA = Lora(rank=4, alpha=6)
+TWO_PROJECTIONS = Lora(rank=4, alpha=6, targets=("q_proj", "v_proj"))
 
 
-@pytest.mark.parametrize(("family", "tied", "tensor"), [("llama", False, 1), ("qwen2", True, 2)])
-def test_the_adapter_loads_in_peft_with_the_learners_logits_and_gradient(tiny, tmp_path, family, tied, tensor):
+@pytest.mark.parametrize(
+    ("family", "tied", "tensor", "lora"),
+    [("llama", False, 1, LORA), ("qwen2", True, 2, LORA), ("llama", False, 1, TWO_PROJECTIONS)],
+)
+def test_the_adapter_loads_in_peft_with_the_learners_logits_and_gradient(tiny, tmp_path, family, tied, tensor, lora):
     base, out = tiny(family, tied), tmp_path / "model"
-    learner = make_learner(base, tmp_path, 4, {"kl_weight": 0.3}, lora=LORA, tensor_parallel=tensor)
+    learner = make_learner(base, tmp_path, 4, {"kl_weight": 0.3}, lora=lora, tensor_parallel=tensor)
     assert learner.learn(random_groups(0)).metrics["kl"] == pytest.approx(0, abs=1e-9)
     learner.learn(random_groups(1, version=1))
     learner.export(str(out))
@@ -46,7 +52,7 @@ def test_the_adapter_loads_in_peft_with_the_learners_logits_and_gradient(tiny, t
         name.replace(".default", ""): p.grad.numpy() for name, p in adapted.named_parameters() if p.requires_grad
     }
     arrays = gradient_of(learner, groups).arrays
-    ours = {name: np.asarray(arrays[p.key])[i] for p in adapters(learner.arch, 4) for i, name in enumerate(p.names)}
+    ours = {name: np.asarray(arrays[p.key])[i] for p in adapters(learner.arch, lora) for i, name in enumerate(p.names)}
     assert_trees_close(ours, expected, 1e-5)
 
 
@@ -72,3 +78,24 @@ def test_the_seed_decides_the_start_and_the_mesh_does_not(tiny, tmp_path):
         make_learner(tiny(), tmp_path, n, lora=LORA, seed=seed) for n, seed in ((1, 0), (4, 0), (1, 1))
     )
     assert checksums(first.state["weights"]) == checksums(wider.state["weights"]) != checksums(other.state["weights"])
+
+
+def test_two_targets_train_as_many_parameters_as_pefts_default(tiny):
+    config = load_config(f"model.name={tiny()}", "model.lora_rank=4", "model.lora_targets=v_proj, q_proj")
+    assert config.model.lora_targets == ["q_proj", "v_proj"]
+    trainable, _ = get_peft_model(reference_model(tiny()), LoraConfig(r=4)).get_nb_trainable_parameters()
+    assert elements(paper_workload(config).arch, lora=config.model.lora) == trainable
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["model.lora_targets=q_proj"], "does nothing without adapters"),
+        (["model.lora_rank=4", "model.lora_targets=[]"], "lacks a name"),
+        (["model.lora_rank=4", "model.lora_targets=q_proj,proj"], "has proj, which .* some of: q_proj, k_proj, v_proj"),
+        (["model.lora_rank=4", "model.lora_targets=lm_head"], "has lm_head, which names no projection"),
+    ],
+)
+def test_targets_that_would_adapt_nothing_are_refused(tiny, settings, message):
+    with pytest.raises(PacelineError, match=message):
+        paper_workload(load_config(f"model.name={tiny()}", *settings))

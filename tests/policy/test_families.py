@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.numpy import load_file
 
 from learner.examples import Example
@@ -194,7 +194,8 @@ def test_the_engines_logprobs_match_transformers_on_a_first_and_a_later_turn(fam
 
 
 def test_lora_gives_pefts_logits_and_gradient(family, tmp_path):
-    learner = family.learner(lora=Lora(rank=4, alpha=6))
+    lora = Lora(rank=4, alpha=6)
+    learner = family.learner(lora=lora)
     learner.learn(random_groups(0))
     learner.export(str(tmp_path))
     adapted = PeftModel.from_pretrained(load_family(family.folder), tmp_path / "adapter", is_trainable=True)
@@ -205,9 +206,22 @@ def test_lora_gives_pefts_logits_and_gradient(family, tmp_path):
     naive_loss(adapted, groups).backward()
     expected = {name.replace(".default", ""): value for name, value in gradients_in(adapted).items()}
     arrays = gradient_of(learner, groups).arrays
-    ours = {name: np.asarray(arrays[p.key])[i] for p in adapters(learner.arch, 4) for i, name in enumerate(p.names)}
+    ours = {name: np.asarray(arrays[p.key])[i] for p in adapters(learner.arch, lora) for i, name in enumerate(p.names)}
     assert ours.keys() == expected.keys()
     assert_same_gradient(ours, expected)
+
+
+@pytest.mark.parametrize("targets", [("q_proj", "v_proj"), ("self_attn.o_proj",)])
+def test_lora_targets_choose_the_matrices_that_peft_chooses(family, targets):
+    adapted = get_peft_model(load_family(family.folder), LoraConfig(r=4, target_modules=list(targets)))
+    arch = find_model(str(family.folder)).architecture
+    # PEFT adapts a vision encoder too.
+    expected = {
+        name.replace(".default", "").replace("language_model.", ""): tuple(p.shape)
+        for name, p in adapted.named_parameters()
+        if p.requires_grad and ("language_model." in name or not arch.multimodal)
+    }
+    assert {name: p.shape for p in adapters(arch, Lora(4, 8, targets)) for name in p.names} == expected
 
 
 def test_it_learns_the_toy_task(family):

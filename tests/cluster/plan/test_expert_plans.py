@@ -2,6 +2,7 @@ import pytest
 
 from cluster.plan.memory import learner_memory
 from learner.setup import rows_per_shard
+from policy.base.config import Lora
 from policy.base.errors import PacelineError
 from policy.families.registry import read_architecture
 from policy.flops import forward_flops
@@ -36,7 +37,7 @@ def test_qwen3_30b_a3b_has_its_published_sizes_and_costs_what_its_chosen_experts
 
 
 def test_lora_adapts_neither_the_router_nor_its_experts():
-    assert {p.key for p in adapters(A3B, 8)} == {f"{key}_{part}" for key in "qkvo" for part in "ab"}
+    assert {p.key for p in adapters(A3B, Lora(8, 8))} == {f"{key}_{part}" for key in "qkvo" for part in "ab"}
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def on_first_device(tree):
     return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
 
 
-@pytest.mark.parametrize("lora", [None, Lora(4, 8)])
+@pytest.mark.parametrize("lora", [None, Lora(4, 8), Lora(4, 8, ("q_proj", "v_proj"))])
 @pytest.mark.parametrize(("family", "tied", "devices", "tensor"), [("qwen2", True, 4, 2), ("llama", False, 3, 1)])
 def test_the_learners_arrays_are_counted_exactly(tiny, tmp_path, family, tied, devices, tensor, lora):
     options = {
@@ -47,7 +47,7 @@ def test_the_learners_arrays_are_counted_exactly(tiny, tmp_path, family, tied, d
     assert used.sync > on_first_device(learner.snapshot().tensors) == used.reference
 
 
-@pytest.mark.parametrize("lora", [None, Lora(4, 8)])
+@pytest.mark.parametrize("lora", [None, Lora(4, 8), Lora(4, 8, ("q_proj", "v_proj"))])
 def test_a_learner_that_evaluates_a_checkpoint_is_counted_exactly(tiny, tmp_path, lora):
     options = {"devices": 4, "tensor_parallel": 2, "dtype": "bfloat16", "lora": lora, "rl": {"kl_weight": 0.1}}
     trained = make_learner(tiny("qwen2", True), tmp_path, **options)

@@ -204,6 +204,11 @@ def test_skipped_steps_here_and_there_end_nothing(simulation):
     assert checkpoints(simulation) == [9]
 
 
+def test_a_run_can_keep_all_its_checkpoints(simulation):
+    simulation.run("steps=7", "checkpoint.every=2", "checkpoint.keep=all")
+    assert checkpoints(simulation) == [2, 4, 6, 7]
+
+
 def with_room_for(count):
     class Cramped(Learner):
         async def finish_saving(self):
@@ -247,6 +252,7 @@ def test_a_removal_that_was_interrupted_is_finished_and_a_copy_is_left_alone(sim
 @pytest.mark.parametrize(
     ("error", "saved", "keep", "said", "unsaid"),
     [
+        (DiskFull("It is full."), 7, "all", "room for all its checkpoints.*lower checkpoint.keep=all", "No"),
         (DiskFull("It is full."), 7, 2, "step 7 is safe.*lower checkpoint.keep=2, and the same command resumes", "No"),
         (DiskFull("It is full."), 7, 1, "room for 2 checkpoints. Free some space, and", "lower"),
         (DiskFull("It is full."), 0, 2, "No step has been saved.*the same command starts again", "safe"),
