@@ -75,6 +75,9 @@ bench-experts: install
 bench-prompts: install
 	$(VENV)/bin/python -m benchmarks.prompts
 
+bench-plan: install
+	$(VENV)/bin/python -m benchmarks.plan $(ARGS)
+
 bench-rows: install
 	$(VENV)/bin/python -m benchmarks.rows $(ARGS)
 

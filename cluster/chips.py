@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Literal
 
 from policy.base.errors import PacelineError
@@ -33,6 +34,17 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class Bandwidths:
+    """A chip's published bandwidths, in GB/s. Those of its links are for one direction."""
+
+    memory: float
+    link: float
+    """To one neighbouring TPU, or to all the other GPUs of its host."""
+    host: float
+    """To its host's memory, over PCIe."""
+
+
+@dataclass(frozen=True)
 class Chip:
     name: str
     platform: Platform
@@ -58,7 +70,7 @@ class Chip:
     def ray_label(self) -> str:
         return f"TPU-{self.ray_name.upper()}"
 
-    @property
+    @cached_property
     def topologies(self) -> list[str]:
         """The chip's topologies, from small to large. GPUs allow any hosts × GPUs, so this lists the usual ones."""
         if self.platform == "gpu":
@@ -93,6 +105,22 @@ GPU_GIB = {"T4": 15, "L4": 22, "A10G": 22, "L40S": 45, "H100": 79, "H200": 140, 
 """A GPU's memory, by Ray's label. The A100 and V100 are absent, since each comes in two sizes under one label."""
 GPU_TFLOPS = {"L4": 121.0, "A100": 312.0, "L40S": 362.0, "H100": 989.0, "H200": 989.0, "B200": 2250.0}
 """A GPU's peak speed for dense bfloat16. The figures for the H100 and H200 are those of the SXM boards."""
+# Google gives the sum of a TPU's links in both directions. A chip has two links for each axis of its topology.
+BANDWIDTHS = {
+    "v5e": Bandwidths(memory=819, link=50, host=16),
+    "v5p": Bandwidths(memory=2765, link=100, host=16),
+    "v6e": Bandwidths(memory=1638, link=100, host=32),
+    # No figure for its PCIe is known, so it has that of v6e.
+    "tpu7x": Bandwidths(memory=7380, link=100, host=32),
+    # These two have no NVLink, and reach each other over PCIe.
+    "L4": Bandwidths(memory=300, link=32, host=32),
+    "L40S": Bandwidths(memory=864, link=32, host=32),
+    "A100": Bandwidths(memory=2039, link=300, host=32),
+    "H100": Bandwidths(memory=3350, link=450, host=64),
+    "H200": Bandwidths(memory=4800, link=450, host=64),
+    "B200": Bandwidths(memory=8000, link=900, host=64),
+}
+"""The bandwidths of each TPU, and of each GPU in `GPU_TFLOPS`. The A100's are those of the 80 GB board."""
 GPU_FRACTION = 0.92
 """The fraction of a GPU's memory that JAX may use. CUDA's own libraries need the rest."""
 
@@ -171,6 +199,7 @@ def gpu_slice(hosts: int, gpus: int) -> Slice:
     return Slice(CHIPS["gpu"], f"{hosts}x{gpus}", hosts, gpus)
 
 
+@cache
 def sides(topology: str) -> tuple[int, ...]:
     return tuple(map(int, topology.split("x")))
 

@@ -6,6 +6,7 @@ tensors in one stack of layers along a new first axis; files, snapshots and engi
 
 import math
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 from policy.base.config import ALL_LINEAR, Lora
 from policy.base.errors import PacelineError
@@ -42,7 +43,7 @@ class Parameter:
     def layers(self) -> int:
         return len(self.layer_numbers)
 
-    @property
+    @cached_property
     def axes(self) -> tuple[str, ...]:
         return tuple(self.row.axes.split())
 
@@ -81,6 +82,11 @@ class Parameter:
 
 def parameters(arch: Architecture) -> list[Parameter]:
     """Returns the parameters that this model has."""
+    return list(_table(arch))
+
+
+@cache
+def _table(arch: Architecture) -> tuple[Parameter, ...]:
     in_layers = [
         Parameter(stack.prefix + row.key, LAYER_NAME + row.name, row, stack.layers)
         for stack in stacks(arch)
@@ -89,7 +95,7 @@ def parameters(arch: Architecture) -> list[Parameter]:
     before, after = (
         [Parameter(row.key, row.name, row) for row in rows] for rows in (arch.input_rows(), arch.output_rows())
     )
-    return before + in_layers + after
+    return (*before, *in_layers, *after)
 
 
 def adapters(arch: Architecture, lora: Lora) -> list[Parameter]:
@@ -132,9 +138,23 @@ def trained(arch: Architecture, lora: Lora | None) -> list[Parameter]:
     return adapters(arch, lora) if lora else parameters(arch)
 
 
+@cache
 def elements(arch: Architecture, fsdp: int = 1, tensor: int = 1, lora: Lora | None = None) -> int:
     """Returns how many elements of the model, or with `lora` of its adapters, lie on each device of such a mesh."""
     return sum(p.elements(fsdp, tensor) * (p.layers or 1) for p in trained(arch, lora))
+
+
+@cache
+def largest_tensor(arch: Architecture, tensor: int = 1) -> int:
+    """Returns how many elements of the model's largest tensor lie on each of `tensor` devices."""
+    return max(p.elements(tensor=tensor) for p in parameters(arch))
+
+
+@cache
+def looked_up_elements(arch: Architecture, tensor: int) -> int:
+    """Returns a device's share of the tables from which a token takes only its own row. A tied embedding is not one."""
+    head = "embedding" if arch.tied else "head"
+    return sum(p.elements(tensor=tensor) for p in parameters(arch) if "vocab" in p.axes and p.key != head)
 
 
 def active_elements(arch: Architecture) -> int:

@@ -84,7 +84,7 @@ def as_text(workload: Workload, plan: Plan) -> str:
         f"A micro-batch: {tokens:,} tokens on each of "
         f"{counted(plan.learner_devices // workload.learner.tensor_parallel, 'FSDP shard')}, "
         f"{'with' if sizes.remat else 'without'} remat.",
-        f"A sampler decodes {counted(sizes.concurrent_episodes, 'episode')} at once, and its KV cache holds "
+        f"A sampler decodes up to {counted(sizes.concurrent_episodes, 'episode')} at once, and its KV cache holds "
         f"{sizes.cache.episodes:,} of the greatest length.",
     ]
     if environments := _environments_record(workload, plan):

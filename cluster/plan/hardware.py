@@ -8,6 +8,7 @@ from typing import Any
 from cluster.chips import CHIPS, GIB, GPU_FRACTION, GPU_GIB, Chip, Slice, slice_of
 from cluster.config import ClusterConfig
 from cluster.nodes import ACCELERATOR, Node, chips_of, describe, detect_chip, offered, suits, whole_slices
+from cluster.plan.rates import Rates, gpu_rates, tpu_rates
 from policy.base.errors import PacelineError
 
 
@@ -24,6 +25,8 @@ class Hardware:
     """The memory of one device, if it is known."""
     host_bytes: int | None = None
     """This machine's memory, if the whole run is on it."""
+    rates: Rates | None = None
+    """How fast a device is. That is unknown for a CPU, and for a GPU of unknown kind and size."""
 
     def chips(self, sampler_hosts: int) -> int:
         """Returns the number of chips in the slice and in this many hosts of the samplers' group."""
@@ -64,8 +67,9 @@ def find_hardware(config: ClusterConfig, nodes: Sequence[Node]) -> Hardware:
     chip = detect_chip(nodes) if config.accelerator == "auto" else CHIPS[config.accelerator]
     labels = [node["Labels"].get(ACCELERATOR) for node in nodes if node["Resources"].get("GPU")]
     gpu_gib = config.gpu_memory_gib or min((GPU_GIB.get(label, 0) for label in labels), default=0)
+    gpu_kind = labels[0] if len(set(labels)) == 1 else None
     if config.topology or chip.platform == "cpu":
-        return _complete(config, chip, slice_of(chip, config.topology) if config.topology else None, gpu_gib)
+        return _complete(config, chip, slice_of(chip, config.topology) if config.topology else None, gpu_gib, gpu_kind)
 
     present = [(found, role) for found, role in whole_slices(nodes) if found.chip == chip]
     main = max((found for found, role in present if role != "samplers"), key=lambda s: s.chips, default=None)
@@ -74,7 +78,7 @@ def find_hardware(config: ClusterConfig, nodes: Sequence[Node]) -> Hardware:
             f"The accelerator is {chip.name}, but the cluster has {describe(nodes)}. Use cluster.accelerator=cpu, "
             "or set cluster.topology for hosts that are still to join."
         )
-    return _with_spare_hosts(_complete(config, chip, main, gpu_gib), config, present)
+    return _with_spare_hosts(_complete(config, chip, main, gpu_gib, gpu_kind), config, present)
 
 
 def check_available(hardware: Hardware, sampler_hosts: int, nodes: Sequence[Node], may_join: bool) -> None:
@@ -145,13 +149,20 @@ def _are_of_another_kind(main: Slice, group: Slice | None, nodes: Sequence[Node]
     return any(chips_of(node) and not (group and suits(node, group)) for node in nodes)
 
 
-def _complete(config: ClusterConfig, chip: Chip, main: Slice | None, gpu_gib: float | None) -> Hardware:
-    """Returns the hardware for this slice, with the samplers' own group and the size of a device added."""
+def _complete(
+    config: ClusterConfig, chip: Chip, main: Slice | None, gpu_gib: float | None, gpu_kind: str | None = None
+) -> Hardware:
+    """Returns the hardware for this slice, with the samplers' own group and a device's size and speed added."""
     if config.gpu_memory_gib and chip.platform != "gpu":
         raise PacelineError(f"cluster.gpu_memory_gib is set, but the accelerator is {chip.name}. Set it to null.")
     group = _sampler_host(chip, config.sampler_topology) if config.sampler_topology else None
     gib = (gpu_gib or 0) * GPU_FRACTION if chip.platform == "gpu" else chip.device_gib
-    return Hardware(chip, main, group, device_bytes=int(gib * GIB) if gib else None)
+    rates = None
+    if chip.platform == "tpu":
+        rates = tpu_rates(chip)
+    elif chip.platform == "gpu":
+        rates = gpu_rates(gpu_kind, gpu_gib)
+    return Hardware(chip, main, group, device_bytes=int(gib * GIB) if gib else None, rates=rates)
 
 
 def _sampler_host(chip: Chip, topology: str) -> Slice:

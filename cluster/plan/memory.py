@@ -6,6 +6,7 @@ buffers that a compiled program holds at its peak. docs/plan.md compares the sum
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 
 from cluster.chips import Platform
 from policy.base.config import Dtype, Lora
@@ -13,7 +14,7 @@ from policy.cudnn import fits_cudnn
 from policy.families.architecture import Architecture
 from policy.families.kinds import DELTA_CHUNK, DeltaNet, Mlp
 from policy.families.pattern import blocks
-from policy.parameters import elements, parameters
+from policy.parameters import elements, largest_tensor, parameters
 from rollout.engines.limits import EngineLimits, SamplerShape
 
 BYTES = {"float32": 4, "bfloat16": 2}
@@ -99,11 +100,11 @@ def learner_memory(
     size = BYTES[dtype]
     whole_model = elements(arch, fsdp, tensor)
     trained = elements(arch, fsdp, tensor, lora)
-    trained_in_layers = trained if lora else sum(_layer_elements(arch, fsdp, tensor))
+    trained_in_layers = trained if lora else sum(layer_elements(arch, fsdp, tensor))
 
-    layer_work = _learner_layer_work(arch, platform, dtype, tensor, expert, tokens // rows)
+    layer_work = learner_layer_bytes(arch, platform, dtype, tensor, expert, tokens // rows)
     # FSDP gathers one whole layer at a time, and the whole output head, which has the embedding's shape.
-    gathered_layer = max(_layer_elements(arch, 1, tensor, expert)) if fsdp > 1 else 0
+    gathered_layer = max(layer_elements(arch, 1, tensor, expert)) if fsdp > 1 else 0
     head = parameters(arch)[0].elements(1, tensor)
     trained_head = 0 if lora else head
 
@@ -130,8 +131,7 @@ def learner_memory(
     at_layers += _largest_repeat(arch, fsdp, tensor) * (size if lora else 2 * MASTER_BYTES)
 
     # The export gathers one whole tensor at a time, which may be larger than any shard.
-    largest_tensor = max(parameter.elements() for parameter in parameters(arch))
-    in_transit = max(_largest_stacked_shard(arch, fsdp, tensor), largest_tensor)
+    in_transit = max(_largest_stacked_shard(arch, fsdp, tensor), largest_tensor(arch))
     return DeviceMemory(
         weights=trained * MASTER_BYTES,
         optimizer=ADAM_MOMENTS * trained * MASTER_BYTES,
@@ -173,7 +173,7 @@ def sampler_memory(engine: EngineLimits, shape: SamplerShape) -> DeviceMemory:
     """Estimates the memory of a sampler whose KV cache holds all the shape's episodes at their greatest length."""
     needs = engine.memory(shape)
     tokens = max(shape.episodes, needs.prefill_tokens)
-    layer_work = _layer_work(shape.arch, shape.element_bytes, shape.devices, spread=1)
+    layer_work = layer_bytes(shape.arch, shape.element_bytes, shape.devices, spread=1)
     logits = SAMPLER_LOGIT_BUFFERS * FLOAT32_BYTES * shape.episodes * shape.arch.vocab
     return DeviceMemory(
         weights=needs.weights,
@@ -183,19 +183,21 @@ def sampler_memory(engine: EngineLimits, shape: SamplerShape) -> DeviceMemory:
     )
 
 
-def _layer_elements(arch: Architecture, fsdp: int, tensor: int, expert: int = 1) -> list[int]:
+@cache
+def layer_elements(arch: Architecture, fsdp: int, tensor: int, expert: int = 1) -> tuple[int, ...]:
     """Returns, for each layer, the number of its weights that each device of such a mesh holds."""
     counts = [0] * arch.layers
     for parameter in parameters(arch):
         held = parameter.elements(fsdp, tensor * expert if "experts" in parameter.axes else tensor)
         for layer in parameter.layer_numbers:
             counts[layer] += held
-    return counts
+    return tuple(counts)
 
 
+@cache
 def _largest_repeat(arch: Architecture, fsdp: int, tensor: int) -> int:
     """Returns how many weights of one repeat of the layers' pattern a device holds, or 0 if no pattern repeats."""
-    by_layer = _layer_elements(arch, fsdp, tensor)
+    by_layer = layer_elements(arch, fsdp, tensor)
     repeats = [
         sum(by_layer[layer] for stack in block.stacks for layer in stack.layers) // block.repeats
         for block in blocks(arch)
@@ -209,6 +211,7 @@ def _widest_heads(arch: Architecture) -> int:
     return max(((one.heads + one.kv_heads) * one.head_size for one in arch.attentions), default=0)
 
 
+@cache
 def _largest_stacked_shard(arch: Architecture, fsdp: int, tensor: int) -> int:
     """Returns the number of elements in the learner's largest array on a device. It stacks a parameter's layers."""
     return max(parameter.elements(fsdp, tensor) * (parameter.layers or 1) for parameter in parameters(arch))
@@ -223,7 +226,8 @@ def _snapshot_bytes(whole_model: int, in_transit: int, dtype: Dtype, lora: Lora 
     return total
 
 
-def _layer_work(arch: Architecture, element_bytes: int, tensor: int, spread: int, expert: int = 1) -> int:
+@cache
+def layer_bytes(arch: Architecture, element_bytes: int, tensor: int, spread: int, expert: int = 1) -> int:
     """Returns the bytes that one layer computes for each token. `spread` is as in `ATTENTION_SPREAD`."""
     mixer = HEAD_BUFFERS * spread * _widest_heads(arch)
     if deltanet := _deltanet(arch):
@@ -238,11 +242,11 @@ def _layer_work(arch: Architecture, element_bytes: int, tensor: int, spread: int
     return element_bytes * (HIDDEN_BUFFERS * arch.hidden + (MLP_BUFFERS * mlp + mixer) // tensor + routed)
 
 
-def _learner_layer_work(
+def learner_layer_bytes(
     arch: Architecture, platform: Platform, dtype: Dtype, tensor: int, expert: int, tokens: int
 ) -> int:
     """Returns the bytes that one of the learner's layers computes for each token in a row of `tokens`."""
-    work = _layer_work(arch, BYTES[dtype], tensor, ATTENTION_SPREAD[platform], expert)
+    work = layer_bytes(arch, BYTES[dtype], tensor, ATTENTION_SPREAD[platform], expert)
     has_dense_attention = platform == "cpu" or (platform == "gpu" and not fits_cudnn(arch, dtype))
     if has_dense_attention:
         work += DENSE_SCORE_BUFFERS * FLOAT32_BYTES * tokens * arch.heads // tensor
@@ -251,10 +255,12 @@ def _learner_layer_work(
     return work
 
 
+@cache
 def _deltanet(arch: Architecture) -> DeltaNet | None:
     return next((kind.mixer for kind in arch.kinds if isinstance(kind.mixer, DeltaNet)), None)
 
 
+@cache
 def _head_norm_work(arch: Architecture, tensor: int) -> int:
     """Returns the bytes that the norms of a layer's queries and keys compute for each token, in float32."""
     if not any(parameter.row.key == "q_norm" for parameter in parameters(arch)):

@@ -119,16 +119,7 @@ class _Estimator:
         )
 
     def sampler_shape(self, episodes: int) -> SamplerShape:
-        return SamplerShape(
-            arch=self.workload.arch,
-            element_bytes=BYTES[self.dtype],
-            devices=self.layout.sampler_devices,
-            episodes=episodes,
-            group_size=self.workload.group_size,
-            longest_prompt=self.workload.longest_prompt,
-            max_new_tokens=self.workload.rollout.max_new_tokens,
-            has_turns=bool(self.workload.env and self.workload.env.has_turns),
-        )
+        return sampler_shape(self.workload, self.dtype, self.layout.sampler_devices, episodes)
 
     def sampler(self, episodes: int) -> DeviceMemory:
         return sampler_memory(self.engine, self.sampler_shape(episodes))
@@ -167,6 +158,19 @@ def choose_sizes(workload: Workload, hardware: Hardware, layout: Layout, engine:
     learner = estimator.learner_device(tokens, remat, sampler)
     memory = {"both": learner} if layout.shared else {"learner": learner, "sampler": sampler}
     return Sizes(tokens, remat, episodes, cache, memory)
+
+
+def sampler_shape(workload: Workload, dtype: Dtype, devices: int, episodes: int) -> SamplerShape:
+    return SamplerShape(
+        arch=workload.arch,
+        element_bytes=BYTES[dtype],
+        devices=devices,
+        episodes=episodes,
+        group_size=workload.group_size,
+        longest_prompt=workload.longest_prompt,
+        max_new_tokens=workload.rollout.max_new_tokens,
+        has_turns=bool(workload.env and workload.env.has_turns),
+    )
 
 
 def _choose_concurrent_episodes(estimator: _Estimator) -> int:

@@ -72,9 +72,9 @@ class Workload:
 
     def changed(self, changes: Mapping[str, Any]) -> "Workload":
         """Returns a copy in which the settings with these keys have these values. They are not validated."""
-        workload = self
+        updates: dict[str, dict[str, Any]] = {}
         for key, value in changes.items():
             section, name = key.split(".")
-            settings = getattr(workload, section).model_copy(update={name: value})
-            workload = replace(workload, **{section: settings})
-        return workload
+            updates.setdefault(section, {})[name] = value
+        sections = {section: getattr(self, section).model_copy(update=values) for section, values in updates.items()}
+        return replace(self, **sections)

@@ -9,7 +9,7 @@ from cluster.hosts.connect import autoscaled, connect, has_cluster
 from cluster.plan.hardware import declared_hardware
 from cluster.plan.remedy import checked_plan
 from paceline.driver.inputs import Inputs, load_inputs
-from paceline.driver.planning import paper_workload, plan_for_nodes, workload_for
+from paceline.driver.planning import paper_workload, plan_for_nodes, warn_if_slow, workload_for
 from paceline.driver.recorder import Outputs
 from paceline.driver.script_objects import ScriptObjects
 from paceline.driver.signals import exit_for
@@ -57,6 +57,7 @@ def launch(
         workload = workload_for(config, inputs.model.architecture, inputs.longest_prompt)
         runtime = Runtime()
         plan = LivePlan(workload, plan_for_nodes(workload, nodes, is_private, autoscaled()), runtime)
+        warn_if_slow(workload, plan.current)
         # On a cluster, the weights are fetched by the hosts that need them, and the driver's host does not.
         if is_private:
             _fetch_weights(inputs, start)

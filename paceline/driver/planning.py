@@ -1,5 +1,6 @@
 """Makes the plan for a run's settings: either on paper, with no data and no cluster, or for the nodes that Ray has."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +14,9 @@ from cluster.plan.environments import ACTOR_BYTES
 from cluster.plan.hardware import Hardware, check_available, declared_hardware, find_hardware
 from cluster.plan.planner import Plan, check_fit, gib, make_plan
 from cluster.plan.remedy import checked_plan
+from cluster.plan.search import faster_layouts
+from cluster.plan.speed_description import about
+from cluster.plan.timing.step import step_time
 from cluster.plan.workload import Workload
 from paceline.settings.config import Config
 from policy.base.errors import PacelineError
@@ -20,6 +24,11 @@ from policy.families.architecture import Architecture
 from policy.files.source import find_architecture
 from policy.parameters import check_lora_targets
 from rollout.engines.registry import engine_limits
+
+log = logging.getLogger("paceline")
+
+WARNED_SPEEDUP = 2
+"""A run warns if another layout is at least this many times as fast as its own."""
 
 
 def workload_for(config: Config, arch: Architecture, longest_prompt: int) -> Workload:
@@ -60,6 +69,18 @@ def plan_for_chips(workload: Workload, nodes: Sequence[Node], private: bool, gro
     _check_environment_pods(plan, nodes)
     engine_limits(plan.engine).check_installed()
     return plan
+
+
+def warn_if_slow(workload: Workload, plan: Plan) -> None:
+    """Warns if another layout of the same chips is far faster by estimate."""
+    time = step_time(workload, plan)
+    faster = faster_layouts(workload, plan.hardware, time.seconds) if time else []
+    if time and faster and faster[0].step_seconds * WARNED_SPEEDUP <= time.seconds:
+        log.warning(
+            f"By estimate a step takes {about(time.seconds)} in this layout, if every answer runs to "
+            f"rollout.max_new_tokens. On the same chips it would take {about(faster[0].step_seconds)} with: "
+            f"{' '.join(faster[0].settings)}"
+        )
 
 
 def rescaled(workload: Workload, old: Plan, nodes: Sequence[Node], grows: bool) -> Plan:

@@ -75,12 +75,12 @@ class Architecture(ABC):
     def kinds(self) -> tuple[LayerKind, ...]:
         return tuple(self.kind(layer) for layer in range(self.layers))
 
-    @property
+    @cached_property
     def experts(self) -> Experts | None:
         """The mixture that the layers with experts have, or None if the model is dense."""
         return next((kind.feed_forward for kind in self.kinds if isinstance(kind.feed_forward, Experts)), None)
 
-    @property
+    @cached_property
     def attentions(self) -> list[Attention]:
         """Each distinct kind of attention that the layers have."""
         return list(dict.fromkeys(kind.mixer for kind in self.kinds if isinstance(kind.mixer, Attention)))

@@ -1,4 +1,4 @@
-"""Lists the shapes of the shipped recipes' models, so that they can be planned with no network or hub token.
+"""Lists the shapes of the models in the shipped recipes and the docs, to plan them with no network or hub token.
 
 Training never uses these: it reads the model's own config.json. A model needs no entry here to be trained.
 """
@@ -93,5 +93,6 @@ _CONFIGS: dict[str, dict[str, Any]] = {
         "model_type": "gemma3",
         "text_config": _GEMMA_3_TEXT | _sizes(layers=34, hidden=2560, heads=8, mlp=10240),
     },
+    "Qwen/Qwen3-8B": _QWEN_3 | {"tie_word_embeddings": False} | _sizes(layers=36, hidden=4096, heads=32, mlp=12288),
 }
 KNOWN = {name: read_architecture(config, name) for name, config in _CONFIGS.items()}

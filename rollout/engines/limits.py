@@ -1,4 +1,4 @@
-"""What the planner asks an engine: where it runs, which models it loads, and how much memory it needs.
+"""What the planner asks an engine: where it runs, which models it loads, and how much memory and work it needs.
 
 Each engine answers in the `limits.py` of its own folder. The planner runs on machines that have no accelerator, so
 those modules import neither JAX nor the engine's own packages.
@@ -71,6 +71,23 @@ class KvCache:
     """If the engine would not start with this cache, this is the error message that says why."""
 
 
+@dataclass(frozen=True)
+class Passes:
+    """A number of passes through the model, described by the mean one. Bytes are those that each device moves."""
+
+    count: float
+    tokens: int
+    """The tokens in one pass, with its padding."""
+    mixing_flops: float
+    """The FLOPs of attention and recurrence in one pass, on all devices together."""
+    weight_bytes: int
+    """The weights that a pass reads if it uses every expert."""
+    cache_bytes: float
+    """The keys, values, scores and recurrent states that a pass reads and writes."""
+    host_s: float
+    """The time for which the devices wait for the engine's Python code, for each pass."""
+
+
 class EngineLimits(Protocol):
     """The `check_` methods raise a `PacelineError` that names the way out."""
 
@@ -103,3 +120,12 @@ class EngineLimits(Protocol):
 
     def choose_cache(self, shape: SamplerShape, budget: CacheBudget, settings: RolloutConfig) -> KvCache:
         """Returns the cache that the engine will allocate. It may exceed the budget, and then the plan does not fit."""
+
+    def answers_at_once(self, shape: SamplerShape, cache: KvCache, on_cpu: bool) -> int:
+        """Returns how many answers of the greatest length one pass decodes, with this cache."""
+
+    def decoding(self, shape: SamplerShape, answers: int, on_cpu: bool) -> Passes:
+        """Returns the passes that take this many answers, side by side, from their prompts to the greatest length."""
+
+    def prefilling(self, shape: SamplerShape, sequences: int, length: int) -> Passes:
+        """Returns the passes that compute the keys and values of this many sequences."""

@@ -6,6 +6,7 @@ with those answers.
 
 import math
 from collections import Counter
+from functools import cache, lru_cache
 
 from policy.families.architecture import Architecture
 from policy.families.kinds import Attention, DeltaNet
@@ -54,12 +55,18 @@ def episode_bytes(shape: SamplerShape) -> int:
 
 def state_bytes(shape: SamplerShape) -> int:
     """Returns the size of DeltaNet's states, which vLLM sets aside for all the episodes that it may run at once."""
-    one_state = sum(
+    # As with its pages, vLLM keeps one more empty.
+    return (STATES_PER_EPISODE * max(shape.episodes, SMALLEST_BATCH) + 1) * one_state_bytes(shape)
+
+
+@lru_cache(maxsize=1024)
+def one_state_bytes(shape: SamplerShape) -> int:
+    """Returns the size of one episode's DeltaNet states, in all layers."""
+    whole = sum(
         math.prod(deltanet.recent_shape) * shape.element_bytes + math.prod(deltanet.state_shape) * WORD_BYTES
         for deltanet in recurrent_layers(shape.arch)
     )
-    # As with its pages, vLLM keeps one more empty.
-    return (STATES_PER_EPISODE * max(shape.episodes, SMALLEST_BATCH) + 1) * one_state // shape.devices
+    return whole // shape.devices
 
 
 def least_bytes(shape: SamplerShape) -> int:
@@ -90,14 +97,17 @@ def least_cached_tokens(longest_episode: int, episodes: int) -> int:
     return (math.ceil(length / page) + 1) * page
 
 
-def attention_layers(arch: Architecture) -> list[Attention]:
-    return [kind.mixer for kind in arch.kinds if isinstance(kind.mixer, Attention)]
+@cache
+def attention_layers(arch: Architecture) -> tuple[Attention, ...]:
+    return tuple(kind.mixer for kind in arch.kinds if isinstance(kind.mixer, Attention))
 
 
-def recurrent_layers(arch: Architecture) -> list[DeltaNet]:
-    return [kind.mixer for kind in arch.kinds if isinstance(kind.mixer, DeltaNet)]
+@cache
+def recurrent_layers(arch: Architecture) -> tuple[DeltaNet, ...]:
+    return tuple(kind.mixer for kind in arch.kinds if isinstance(kind.mixer, DeltaNet))
 
 
+@cache
 def keeps_every_token(arch: Architecture) -> bool:
     """Returns whether the layers with a window keep the keys and values of the tokens before it too, as Gemma 4's do.
 
@@ -119,6 +129,7 @@ def padded_head_size(head_size: int) -> int:
     return math.ceil(head_size / HEAD_SIZE_STEP) * HEAD_SIZE_STEP
 
 
+@cache
 def _cached_layers(arch: Architecture) -> dict[Attention, int]:
     """Returns the number of layers of each kind for which an episode takes pages."""
     counts = Counter(attention for attention in attention_layers(arch) if attention.kv_sharing != "borrows")

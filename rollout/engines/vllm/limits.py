@@ -2,14 +2,17 @@
 
 import importlib.util
 import math
+from dataclasses import replace
+from functools import lru_cache
 
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
 from policy.families.kinds import Attention, DeltaNet, Experts, ExpertsBesideMlp, LayerKind, Mlp
 from policy.families.rope import Llama3Scaling, YarnScaling
-from policy.parameters import Parameter, parameters
+from policy.flops import mixing_flops, next_token_mixing_flops
+from policy.parameters import Parameter, looked_up_elements, parameters
 from rollout.config import RolloutConfig
-from rollout.engines.limits import CacheBudget, EngineMemory, KvCache, SamplerShape
+from rollout.engines.limits import CacheBudget, EngineMemory, KvCache, Passes, SamplerShape
 from rollout.engines.vllm.cache_size import (
     UNPADDED_HEAD_SIZE,
     attention_layers,
@@ -17,6 +20,7 @@ from rollout.engines.vllm.cache_size import (
     kv_heads_on_device,
     least_bytes,
     least_cached_tokens,
+    one_state_bytes,
     padded_head_size,
     recurrent_layers,
     state_bytes,
@@ -40,6 +44,12 @@ FRACTION_STEPS = 1000
 """A fraction that the planner chooses is rounded up to thousandths, so that a user can read it and type it."""
 ROUNDING_SLACK = 1e-6
 """This keeps a floating-point error from rounding 0.9 up to 0.901."""
+
+SMALLEST_PASS = 16
+"""tpu-inference pads the tokens of a pass to a power of two, and to at least this many."""
+HOST_S_PER_PASS = 2e-3
+HOST_S_PER_ANSWER = 20e-6
+"""These two are assumed for vLLM's scheduling and its outputs. It is not asynchronous, so the devices wait for both."""
 
 
 def runs_on_torchax(arch: Architecture) -> bool:
@@ -80,18 +90,7 @@ class VllmLimits:
         return arch.family == "llama" or runs_on_torchax(arch)
 
     def memory(self, shape: SamplerShape) -> EngineMemory:
-        on_torchax = runs_on_torchax(shape.arch)
-        elements_on_device = _torchax_elements if on_torchax else _flax_elements
-        weights = largest_tensor = 0
-        for parameter in parameters(shape.arch):
-            tensor = shape.element_bytes * elements_on_device(parameter, shape)
-            weights += tensor * (parameter.layers or 1)
-            if on_torchax and shape.arch.tied and parameter.key == "embedding":
-                # The tied head is a second copy.
-                weights += tensor
-            # An MLP's gate and up projections become one array.
-            joined = 2 if on_torchax and parameter.row.key == "gate" else 1
-            largest_tensor = max(largest_tensor, joined * tensor)
+        weights, largest_tensor = _weight_bytes(shape)
         return EngineMemory(
             weights=weights,
             kv_cache=shape.episodes * episode_bytes(shape) + state_bytes(shape),
@@ -136,6 +135,68 @@ class VllmLimits:
             return KvCache(size, episodes=0, memory_fraction=fraction, problem=problem)
         episodes = (size - state_bytes(shape)) // episode_bytes(shape)
         return KvCache(size, episodes, memory_fraction=fraction)
+
+    def answers_at_once(self, shape: SamplerShape, cache: KvCache, on_cpu: bool) -> int:
+        """Answers wait while the cache is full. With prefix caching, those of a group share their prompt's pages."""
+        prompt = episode_bytes(replace(shape, max_new_tokens=0))
+        # A window forgets the prompt, and then each answer has as many pages of its own as without sharing.
+        if any(attention.window for attention in shape.arch.attentions):
+            prompt = 0
+        answer = episode_bytes(shape) - prompt
+        groups, rest = divmod(cache.size_bytes - state_bytes(shape), prompt + shape.group_size * answer)
+        held = groups * shape.group_size + max(0, rest - prompt) // answer
+        return max(1, min(shape.episodes, held))
+
+    def decoding(self, shape: SamplerShape, answers: int, on_cpu: bool) -> Passes:
+        halfway = replace(shape, max_new_tokens=math.ceil(shape.max_new_tokens / 2))
+        return Passes(
+            count=shape.max_new_tokens,
+            tokens=_padded(answers),
+            mixing_flops=answers * next_token_mixing_flops(shape.arch, halfway.longest_episode),
+            weight_bytes=_read_weight_bytes(shape),
+            # Each answer reads its prompt's pages for itself. A recurrent state is read and written.
+            cache_bytes=answers * (episode_bytes(halfway) + 2 * one_state_bytes(shape)),
+            host_s=HOST_S_PER_PASS + answers * HOST_S_PER_ANSWER,
+        )
+
+    def prefilling(self, shape: SamplerShape, sequences: int, length: int) -> Passes:
+        tokens = min(MOST_BATCHED_TOKENS, _padded(sequences * length))
+        count = math.ceil(sequences * length / tokens)
+        cached = sequences * episode_bytes(replace(shape, longest_prompt=length, max_new_tokens=0))
+        mixing = sequences * mixing_flops(shape.arch, length)
+        return Passes(count, tokens, mixing / count, _read_weight_bytes(shape), cached / count, HOST_S_PER_PASS)
+
+
+def _padded(tokens: int) -> int:
+    return max(SMALLEST_PASS, 1 << (tokens - 1).bit_length())
+
+
+@lru_cache(maxsize=1024)
+def _weight_bytes(shape: SamplerShape) -> tuple[int, int]:
+    """Returns the size of all the weights on a device, and that of the largest array among them."""
+    on_torchax = runs_on_torchax(shape.arch)
+    elements_on_device = _torchax_elements if on_torchax else _flax_elements
+    weights = largest_tensor = 0
+    for parameter in parameters(shape.arch):
+        tensor = shape.element_bytes * elements_on_device(parameter, shape)
+        weights += tensor * (parameter.layers or 1)
+        if on_torchax and shape.arch.tied and parameter.key == "embedding":
+            # The tied head is a second copy.
+            weights += tensor
+        # An MLP's gate and up projections become one array.
+        joined = 2 if on_torchax and parameter.row.key == "gate" else 1
+        largest_tensor = max(largest_tensor, joined * tensor)
+    return weights, largest_tensor
+
+
+def _read_weight_bytes(shape: SamplerShape) -> int:
+    """Returns the size of a device's weights without the embedding, of which a pass reads only its tokens' rows."""
+    arch = shape.arch
+    unread = looked_up_elements(arch, shape.devices)
+    if runs_on_torchax(arch) and arch.tied:
+        unread += arch.vocab * arch.hidden // shape.devices
+    weights, _ = _weight_bytes(shape)
+    return weights - unread * shape.element_bytes
 
 
 def _check_flax_model(arch: Architecture, name: str) -> None:

@@ -39,6 +39,7 @@ def test_the_known_models_have_their_published_sizes():
         # These two are the language models alone.
         4_205_751_296,
         3_880_263_168,
+        8_190_735_360,
     ]
 
 

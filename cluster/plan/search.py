@@ -1,0 +1,223 @@
+"""Searches the layouts of a run's hardware for those that fit, and ranks them by the estimate of a step's time.
+
+A layout keeps the chips, the model, the engine and all that decides what is learned. The one exception is that
+`rl.max_lag` may fall to 0, which the fused placement needs and which frees the learner's earlier versions.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cluster.plan.hardware import Hardware
+from cluster.plan.memory import ADAM_MOMENTS, BYTES, MASTER_BYTES
+from cluster.plan.planner import Plan, check_fit, make_plan
+from cluster.plan.sizing import MOST_EPISODES, ROW_STEP, USABLE_FRACTION, USABLE_WITHOUT_REMAT
+from cluster.plan.timing.step import step_time
+from cluster.plan.workload import Workload
+from policy.base.errors import PacelineError
+from policy.parameters import elements
+
+type Changes = dict[str, Any]
+
+AUTOMATIC_SIZES: Changes = {
+    "learner.remat": "auto",
+    "learner.micro_batch_tokens": "auto",
+    "rollout.concurrent_episodes": "auto",
+    "rollout.vllm_memory_fraction": None,
+    "cluster.chip_bounds": [],
+}
+"""Each layout starts with these, since values that suit one layout may not suit another."""
+MICRO_BATCH_TOKENS = (1024, 2048, 4096, 8192, 16384)
+CONCURRENT_EPISODES = (2 * MOST_EPISODES, 4 * MOST_EPISODES)
+"""These two are the sizes that are tried beside `auto`."""
+TUNED_LAYOUTS = 12
+"""Other sizes are tried for this many of the fastest layouts."""
+LISTED_LAYOUTS = 3
+NOTICEABLE = 1.05
+"""A layout counts as faster if it is at least this many times as fast."""
+NEGLIGIBLE = 1.02
+"""Changes that together gain less than this factor are left out of a suggestion."""
+MARGIN_ROUNDING = 0.002
+"""vLLM's share of a device is rounded up, so automatic sizes may pass their own margin by this much."""
+
+
+@dataclass(frozen=True)
+class Option:
+    """Changes of settings with which the run fits."""
+
+    changes: Changes
+    plan: Plan
+    step_seconds: float
+
+    @property
+    def settings(self) -> list[str]:
+        return as_overrides(self.changes)
+
+
+def as_overrides(changes: Changes) -> list[str]:
+    """Returns the changes as they are typed on the command line."""
+    words = []
+    for key, value in changes.items():
+        text = str(value).lower() if isinstance(value, bool) else value
+        words.append(f"{key}={'null' if value is None else text}")
+    return words
+
+
+def can_rank(workload: Workload, hardware: Hardware) -> bool:
+    """Returns whether layouts can be compared. That takes a run that trains, on chips of known speed and memory."""
+    return bool(workload.trains and hardware.slice and hardware.rates and hardware.device_bytes)
+
+
+def faster_layouts(workload: Workload, hardware: Hardware, than_seconds: float = math.inf) -> list[Option]:
+    """Returns the few fastest layouts that fit and are noticeably faster than this. The fastest comes first."""
+    if not can_rank(workload, hardware):
+        return []
+    fitting = []
+    for changes in _layouts(workload, hardware):
+        option = _try(workload, hardware, changes)
+        if not option and workload.rl.max_lag:
+            option = _try(workload, hardware, changes | {"rl.max_lag": 0})
+        if option:
+            fitting.append(option)
+    tuned = _by_speed([_with_best_sizes(workload, option) for option in _by_speed(fitting)[:TUNED_LAYOUTS]])
+    listed: list[Option] = []
+    for option in tuned:
+        if len(listed) == LISTED_LAYOUTS or option.step_seconds * NOTICEABLE > than_seconds:
+            break
+        simplest = _simplified(workload, option, min(NEGLIGIBLE * option.step_seconds, than_seconds / NOTICEABLE))
+        # Adding changes to a faster option makes no new choice.
+        if not any(other.changes.items() <= simplest.changes.items() for other in listed):
+            listed.append(simplest)
+    return _by_speed(listed)
+
+
+def _by_speed(options: list[Option]) -> list[Option]:
+    return sorted(options, key=lambda option: option.step_seconds)
+
+
+def _try(workload: Workload, hardware: Hardware, changes: Changes) -> Option | None:
+    """Returns the option of these changes, or None if the run does not fit with them."""
+    changed = workload.changed(changes)
+    try:
+        plan = make_plan(changed, hardware)
+        check_fit(changed, plan)
+    except PacelineError:
+        return None
+    time = step_time(changed, plan)
+    assert time
+    return Option(changes, plan, time.seconds)
+
+
+def _layouts(workload: Workload, hardware: Hardware) -> Iterator[Changes]:
+    """Yields the ways to divide the hardware, with automatic sizes. `make_plan` refuses those that cannot work."""
+    assert hardware.slice and hardware.device_bytes
+    arch, per_chip = workload.arch, hardware.chip.devices
+    sampler_host = hardware.sampler_host or hardware.slice
+    # Most layouts of a large model fail on its weights alone, which is quick to see.
+    weights = elements(arch) * BYTES["bfloat16"]
+    state = elements(arch, lora=workload.model.lora) * MASTER_BYTES * (2 + ADAM_MOMENTS)
+    sampler_sizes = [
+        devices
+        for devices in _divisors(arch.heads)
+        if weights / hardware.device_bytes <= devices <= sampler_host.chips_per_host * per_chip
+    ]
+    for placed, chips in _placements(hardware):
+        if max(state, weights) > chips * per_chip * hardware.device_bytes:
+            continue
+        for mesh, devices in itertools.product(_meshes(workload, chips * per_chip), sampler_sizes):
+            samplers = {"cluster.samplers": _samplers(workload, hardware, devices), "rollout.tensor_parallel": devices}
+            yield placed | mesh | AUTOMATIC_SIZES | samplers
+
+
+def _placements(hardware: Hardware) -> Iterator[tuple[Changes, int]]:
+    """Yields the places that the learner could have, each with its number of chips."""
+    main = hardware.slice
+    assert main
+
+    def place(placement: str, hosts: int | str, chips: int | str) -> Changes:
+        return {"cluster.placement": placement, "cluster.learner_hosts": hosts, "cluster.learner_chips": chips}
+
+    if hardware.sampler_host:
+        yield place("split", "auto", "auto"), main.chips
+        return
+    yield place("fused", "auto", "auto"), main.chips_per_host
+    for hosts in main.parts():
+        is_whole_hosts = hosts > 1 and hardware.chip.platform == "tpu"
+        for chips in [main.chips_per_host] if is_whole_hosts else range(1, main.chips_per_host + 1):
+            if hosts * chips < main.chips:
+                yield place("split", hosts, chips), hosts * chips
+
+
+def _meshes(workload: Workload, devices: int) -> Iterator[Changes]:
+    arch = workload.arch
+    for tensor in _divisors(math.gcd(devices, *(attention.kv_heads for attention in arch.attentions))):
+        for expert in _divisors(math.gcd(devices // tensor, arch.experts.count if arch.experts else 1)):
+            yield {"learner.tensor_parallel": tensor, "learner.expert_parallel": expert}
+
+
+def _samplers(workload: Workload, hardware: Hardware, devices: int) -> int | str:
+    """Returns `cluster.samplers` for samplers of this size. On hosts of their own, they fill as many as they do now."""
+    group, samplers, present = hardware.sampler_host, workload.cluster.samplers, workload.rollout.tensor_parallel
+    if not group or samplers == "auto":
+        return "auto"
+
+    def on_a_host(devices: int) -> int:
+        return max(1, group.chips_per_host // math.ceil(devices / hardware.chip.devices))
+
+    if present == "auto":
+        present = workload.rollout.preferred_tensor_parallel or hardware.chip.devices
+    return math.ceil(samplers / on_a_host(present)) * on_a_host(devices)
+
+
+def _with_best_sizes(workload: Workload, automatic: Option) -> Option:
+    """Returns the layout with the fastest sizes that leave the memory's safety margin, as the automatic ones do."""
+    shortest = math.ceil(workload.longest_episode / ROW_STEP) * ROW_STEP
+    tokens = [shortest, *(size for size in MICRO_BATCH_TOKENS if size > shortest)]
+    of_sampler = [{"rollout.concurrent_episodes": episodes} for episodes in CONCURRENT_EPISODES]
+    of_learner = [
+        {"learner.remat": remat, "learner.micro_batch_tokens": size} for remat in (True, False) for size in tokens
+    ]
+    best = automatic
+    for choices in (of_sampler, of_learner):
+        tried = [_try(workload, automatic.plan.hardware, best.changes | sizes) for sizes in choices]
+        best, *_ = _by_speed([best, *(option for option in tried if option and _keeps_margin(option, automatic))])
+    return best
+
+
+def _keeps_margin(option: Option, automatic: Option) -> bool:
+    """Returns whether no device is fuller than automatic sizing allows, or than it is with the automatic sizes."""
+    sizes, capacity = option.plan.sizes, option.plan.hardware.device_bytes
+    assert capacity
+    for role, used in sizes.memory.items():
+        usable = USABLE_FRACTION if sizes.remat or role == "sampler" else USABLE_WITHOUT_REMAT
+        allowed = usable * capacity
+        if role == "sampler" or sizes.remat == automatic.plan.sizes.remat:
+            allowed = max(allowed, automatic.plan.sizes.memory[role].peak)
+        if used.peak > allowed + MARGIN_ROUNDING * capacity:
+            return False
+    return True
+
+
+def _simplified(workload: Workload, option: Option, most_seconds: float) -> Option:
+    """Drops, one by one, the changes without which the run still fits and a step takes at most this long."""
+    changes = {key: value for key, value in option.changes.items() if workload.setting(key) != value}
+    simplest = Option(changes, option.plan, option.step_seconds)
+    for key in changes:
+        rest = {other: value for other, value in simplest.changes.items() if other != key}
+        simpler = _try(workload, option.plan.hardware, rest)
+        if simpler and simpler.step_seconds <= most_seconds and _is_as_safe(simpler, option):
+            simplest = simpler
+    return simplest
+
+
+def _is_as_safe(simpler: Option, option: Option) -> bool:
+    """Returns whether the simpler option has the same placement, no more chips, and as wide a margin of memory."""
+    if simpler.plan.layout.shared != option.plan.layout.shared or simpler.plan.chips_held > option.plan.chips_held:
+        return False
+    return _keeps_margin(simpler, option)
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -1,0 +1,1 @@
+"""Estimates how long a step takes. Start with `step.py`."""

@@ -1,0 +1,47 @@
+"""Puts sampling, learning and the weight sync together into the time of a step, in the middle of a long run.
+
+It counts no rewards, tools, evaluations or checkpoints. docs/plan.md says how far the estimate has been checked.
+"""
+
+from dataclasses import dataclass
+
+from cluster.plan.planner import Plan
+from cluster.plan.timing.learning import LearningTime
+from cluster.plan.timing.sampling import SamplingTime
+from cluster.plan.timing.sync import sync_time
+from cluster.plan.workload import Workload
+
+SECONDS_PER_HOUR = 3600
+
+
+@dataclass(frozen=True)
+class StepTime:
+    seconds: float
+    """The time from one step's end to the next one's. Where the three parts overlap, it is less than their sum."""
+    sampling: float
+    learning: float
+    sync: float
+    answers_at_once: int
+    """The number of answers that a sampler decodes side by side, which its KV cache may limit."""
+
+
+def step_time(workload: Workload, plan: Plan) -> StepTime | None:
+    """Returns the estimate for a plan that trains, or None if the hardware's speed is unknown."""
+    if not plan.hardware.rates or not workload.trains:
+        return None
+    sampler, sync = SamplingTime(workload, plan), sync_time(workload, plan)
+    sampling, learning = sampler.seconds(), LearningTime(workload, plan).seconds()
+    seconds = sampling + learning + sync.total
+    open_steps = workload.rl.max_lag + 1
+    # On a CPU, the learner and the samplers take their time from the same cores.
+    if open_steps > 1 and plan.chip.platform != "cpu":
+        of_samplers = sampler.seconds(open_steps) / open_steps + sync.sampler + sampler.swap_seconds(open_steps)
+        of_learner = learning + sync.learner
+        # A step's prompts also wait for the weights of the step that came `open_steps` before it.
+        seconds = max(of_samplers, of_learner, sync.background + sync.sampler, seconds / open_steps)
+    return StepTime(seconds, sampling, learning, sync.total, sampler.answers_at_once(open_steps))
+
+
+def chip_hours(plan: Plan, time: StepTime, steps: int) -> float:
+    """Returns the hours of so many steps, times the chips that the run holds."""
+    return steps * time.seconds * plan.chips_held / SECONDS_PER_HOUR
