@@ -138,7 +138,7 @@ class Slice:
     def chips(self) -> int:
         return self.hosts * self.chips_per_host
 
-    @property
+    @cached_property
     def machine(self) -> Machine | None:
         return next((machine for machine in self.chip.machines if machine.chips == self.chips_per_host), None)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cluster.chips import CHIPS, GIB, GPU_FRACTION, GPU_GIB, Chip, Slice, slice_of
@@ -25,7 +25,7 @@ class Hardware:
     """The memory of one device, if it is known."""
     host_bytes: int | None = None
     """This machine's memory, if the whole run is on it."""
-    rates: Rates | None = None
+    rates: Rates | None = field(default=None, compare=False)
     """How fast a device is. That is unknown for a CPU, and for a GPU of unknown kind and size."""
 
     def chips(self, sampler_hosts: int) -> int:

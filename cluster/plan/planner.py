@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
-from cluster.chips import GIB, Chip
+from cluster.chips import GIB, Chip, Platform
 from cluster.plan.environments import count_environments
 from cluster.plan.growth import sampler_counts
 from cluster.plan.hardware import Hardware
@@ -91,14 +91,25 @@ def _make_plan(workload: Workload, hardware: Hardware) -> Plan:
         # It refuses a `cluster.max_samplers` that this layout cannot grow to.
         sampler_counts(hardware, workload.cluster, layout)
     sizes = choose_sizes(workload, hardware, layout, limits, dtype)
+    needs = _needs_of_hosts(workload, layout, limits, sizes.concurrent_episodes, dtype, platform)
+    environments = count_environments(workload.cluster, workload.open_episodes, platform) if workload.env else 0
+    return Plan(hardware, layout, workload.cluster.scorers, dtype, engine, sizes, needs, environments)
+
+
+def _needs_of_hosts(
+    workload: Workload, layout: Layout, engine: EngineLimits, slots: int, dtype: Dtype, platform: Platform
+) -> tuple[HostNeeds, ...]:
+    """Hosts with the same actors have the same needs, so each kind is worked out once. Only host 0 exports."""
+    by_kind: dict[tuple[bool, bool, int, int], HostNeeds] = {}
     needs = []
     for host in range(layout.hosts):
-        paused = paused_bytes(
-            workload, layout.samplers_by_host[host], limits, sizes.concurrent_episodes, dtype, platform
-        )
-        needs.append(host_needs(workload, layout, host, dtype, platform, paused))
-    environments = count_environments(workload.cluster, workload.open_episodes, platform) if workload.env else 0
-    return Plan(hardware, layout, workload.cluster.scorers, dtype, engine, sizes, tuple(needs), environments)
+        samplers = layout.samplers_by_host[host]
+        kind = host == 0, host < len(layout.learner), layout.scorers_on(host, workload.cluster.scorers), samplers
+        if kind not in by_kind:
+            paused = paused_bytes(workload, samplers, engine, slots, dtype, platform)
+            by_kind[kind] = host_needs(workload, layout, host, dtype, platform, paused)
+        needs.append(by_kind[kind])
+    return tuple(needs)
 
 
 def check_fit(workload: Workload, plan: Plan) -> None:

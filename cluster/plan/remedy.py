@@ -11,7 +11,7 @@ from dataclasses import replace
 from cluster.chips import CHIPS, GIB, GPU_FRACTION, LISTED_TOPOLOGIES, slice_of
 from cluster.plan.hardware import Hardware, declared_hardware
 from cluster.plan.planner import Plan, check_fit, make_plan
-from cluster.plan.search import AUTOMATIC_SIZES, Changes, as_overrides, can_rank, faster_layouts
+from cluster.plan.search import AUTOMATIC_SIZES, NOTICEABLE, Changes, as_overrides, can_rank, faster_layouts
 from cluster.plan.timing.step import step_time
 from cluster.plan.workload import Workload
 from policy.base.errors import PacelineError
@@ -96,7 +96,7 @@ def _faster_than(workload: Workload, hardware: Hardware, changes: Changes) -> st
     """Returns a line with the fastest layout, if that is faster than the run's own layout after the changes."""
     changed = workload.changed(changes)
     time = step_time(changed, make_plan(changed, hardware))
-    if not time or not (faster := faster_layouts(changed, hardware, time.seconds)):
+    if not time or not (faster := faster_layouts(changed, hardware, time.seconds / NOTICEABLE)):
         return ""
     settings = " ".join(as_overrides(changes | faster[0].changes))
     speedup = time.seconds / faster[0].step_seconds

@@ -17,6 +17,7 @@ from cluster.plan.sizing import MOST_EPISODES, ROW_STEP, USABLE_FRACTION, USABLE
 from cluster.plan.timing.step import step_time
 from cluster.plan.workload import Workload
 from policy.base.errors import PacelineError
+from policy.flops import layer_flops
 from policy.parameters import elements
 
 type Changes = dict[str, Any]
@@ -70,23 +71,17 @@ def can_rank(workload: Workload, hardware: Hardware) -> bool:
     return bool(workload.trains and hardware.slice and hardware.rates and hardware.device_bytes)
 
 
-def faster_layouts(workload: Workload, hardware: Hardware, than_seconds: float = math.inf) -> list[Option]:
-    """Returns the few fastest layouts that fit and are noticeably faster than this. The fastest comes first."""
+def faster_layouts(workload: Workload, hardware: Hardware, most_seconds: float = math.inf) -> list[Option]:
+    """Returns the few fastest layouts that fit and take at most this long over a step. The fastest comes first."""
     if not can_rank(workload, hardware):
         return []
-    fitting = []
-    for changes in _layouts(workload, hardware):
-        option = _try(workload, hardware, changes)
-        if not option and workload.rl.max_lag:
-            option = _try(workload, hardware, changes | {"rl.max_lag": 0})
-        if option:
-            fitting.append(option)
+    fitting = _fitting_layouts(workload, hardware, most_seconds)
     tuned = _by_speed([_with_best_sizes(workload, option) for option in _by_speed(fitting)[:TUNED_LAYOUTS]])
     listed: list[Option] = []
     for option in tuned:
-        if len(listed) == LISTED_LAYOUTS or option.step_seconds * NOTICEABLE > than_seconds:
+        if len(listed) == LISTED_LAYOUTS or option.step_seconds > most_seconds:
             break
-        simplest = _simplified(workload, option, min(NEGLIGIBLE * option.step_seconds, than_seconds / NOTICEABLE))
+        simplest = _simplified(workload, option, min(NEGLIGIBLE * option.step_seconds, most_seconds))
         # Adding changes to a faster option makes no new choice.
         if not any(other.changes.items() <= simplest.changes.items() for other in listed):
             listed.append(simplest)
@@ -110,25 +105,44 @@ def _try(workload: Workload, hardware: Hardware, changes: Changes) -> Option | N
     return Option(changes, plan, time.seconds)
 
 
-def _layouts(workload: Workload, hardware: Hardware) -> Iterator[Changes]:
-    """Yields the ways to divide the hardware, with automatic sizes. `make_plan` refuses those that cannot work."""
-    assert hardware.slice and hardware.device_bytes
-    arch, per_chip = workload.arch, hardware.chip.devices
-    sampler_host = hardware.sampler_host or hardware.slice
-    # Most layouts of a large model fail on its weights alone, which is quick to see.
-    weights = elements(arch) * BYTES["bfloat16"]
+def _fitting_layouts(workload: Workload, hardware: Hardware, most_seconds: float) -> list[Option]:
+    """Returns the layouts that fit with automatic sizes, without those whose learner is plainly too small."""
+    fitting: list[Option] = []
+    worth_trying = most_seconds
+    for placed, chips in sorted(_placements(hardware), key=lambda placement: -placement[1]):
+        devices = chips * hardware.chip.devices
+        if not _could_learn(workload, hardware, devices, worth_trying):
+            break
+        for mesh, samplers in itertools.product(_meshes(workload, devices), _sampler_sizes(workload, hardware)):
+            changes = placed | {"rl.max_lag": workload.rl.max_lag} | mesh | AUTOMATIC_SIZES | samplers
+            option = _try(workload, hardware, changes)
+            if not option and workload.rl.max_lag:
+                option = _try(workload, hardware, changes | {"rl.max_lag": 0})
+            if option:
+                fitting.append(option)
+                worth_trying = min(worth_trying, option.step_seconds)
+    return fitting
+
+
+def _could_learn(workload: Workload, hardware: Hardware, devices: int, seconds: float) -> bool:
+    """Returns whether so many devices pass two quick tests: room for the learner's state, and time for its products."""
+    assert hardware.rates and hardware.device_bytes
+    arch = workload.arch
+    # The weights and the sum of their gradients lie beside the optimizer's moments.
     state = elements(arch, lora=workload.model.lora) * MASTER_BYTES * (2 + ADAM_MOMENTS)
-    sampler_sizes = [
-        devices
-        for devices in _divisors(arch.heads)
-        if weights / hardware.device_bytes <= devices <= sampler_host.chips_per_host * per_chip
-    ]
-    for placed, chips in _placements(hardware):
-        if max(state, weights) > chips * per_chip * hardware.device_bytes:
-            continue
-        for mesh, devices in itertools.product(_meshes(workload, chips * per_chip), sampler_sizes):
-            samplers = {"cluster.samplers": _samplers(workload, hardware, devices), "rollout.tensor_parallel": devices}
-            yield placed | mesh | AUTOMATIC_SIZES | samplers
+    # Even with LoRA, each of an answer's inputs goes forwards and backwards through the layers.
+    flops = 2 * layer_flops(arch) * workload.episodes * (workload.rollout.max_new_tokens - 1)
+    return state <= devices * hardware.device_bytes and flops / (devices * hardware.rates.product_flops) <= seconds
+
+
+def _sampler_sizes(workload: Workload, hardware: Hardware) -> Iterator[Changes]:
+    """Yields the sizes of sampler that a host has, and whose devices have room for the weights."""
+    host = hardware.sampler_host or hardware.slice
+    assert host and hardware.device_bytes
+    fewest = elements(workload.arch) * BYTES["bfloat16"] / hardware.device_bytes
+    for devices in _divisors(workload.arch.heads):
+        if fewest <= devices <= host.chips_per_host * hardware.chip.devices:
+            yield {"cluster.samplers": _samplers(workload, hardware, devices), "rollout.tensor_parallel": devices}
 
 
 def _placements(hardware: Hardware) -> Iterator[tuple[Changes, int]]:

@@ -10,7 +10,7 @@ from cluster.plan.compile import check_compiler, compile_step
 from cluster.plan.description import as_record, as_text, compiled_text
 from cluster.plan.planner import gib, make_plan
 from cluster.plan.remedy import checked_plan
-from cluster.plan.search import faster_layouts
+from cluster.plan.search import NOTICEABLE, faster_layouts
 from cluster.plan.speed_description import speed_record, speed_text
 from cluster.plan.timing.step import step_time
 from paceline.driver.planning import paper_hardware, paper_workload
@@ -40,7 +40,7 @@ def show_plan(arguments: Sequence[str], *, with_compiler: bool, as_json: bool) -
                 speed = speed_record(None, None, faster_layouts(workload, hardware), steps=None)
             raise
         time = step_time(workload, plan)
-        faster = faster_layouts(workload, hardware, time.seconds) if time else []
+        faster = faster_layouts(workload, hardware, time.seconds / NOTICEABLE) if time else []
         # With `epochs`, the number of steps depends on the data.
         steps = None if config.epochs else config.steps
         speed = speed_record(plan, time, faster, steps)

@@ -74,8 +74,7 @@ def plan_for_chips(workload: Workload, nodes: Sequence[Node], private: bool, gro
 def warn_if_slow(workload: Workload, plan: Plan) -> None:
     """Warns if another layout of the same chips is far faster by estimate."""
     time = step_time(workload, plan)
-    faster = faster_layouts(workload, plan.hardware, time.seconds) if time else []
-    if time and faster and faster[0].step_seconds * WARNED_SPEEDUP <= time.seconds:
+    if time and (faster := faster_layouts(workload, plan.hardware, time.seconds / WARNED_SPEEDUP)):
         log.warning(
             f"By estimate a step takes {about(time.seconds)} in this layout, if every answer runs to "
             f"rollout.max_new_tokens. On the same chips it would take {about(faster[0].step_seconds)} with: "

@@ -46,7 +46,12 @@ def rows_of_update(
     episode = prompt + answer
     is_dense = platform == "cpu" or (platform == "gpu" and not fits_cudnn(arch, dtype))
     spread = ATTENTION_SPREAD[platform] * tokens
-    most_answers = tokens if is_dense else spread // (episode - 1)
+    if is_dense:
+        most_answers = tokens
+    elif platform == "tpu":
+        most_answers = spread // (episode - 1)
+    else:
+        most_answers = math.ceil(spread / episode)
     answers = _answers_in_a_row(tokens, most_answers, groups, group_size, prompt, answer)
     count = math.ceil(round(groups * group_size / answers, ndigits=6))
     if is_dense:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
 from policy.families.kinds import Attention, DeltaNet, Experts, ExpertsBesideMlp, LayerKind, Mlp
+from policy.families.pattern import stacks
 from policy.families.rope import Llama3Scaling, YarnScaling
 from policy.flops import mixing_flops, next_token_mixing_flops
 from policy.parameters import Parameter, looked_up_elements, parameters
@@ -226,7 +227,7 @@ def _check_torchax_model(arch: Architecture, name: str, devices: int) -> None:
             f"tpu-inference would compute {name}, a Gemma 4 with experts, without its experts' scales. "
             "Use rollout.engine=jax."
         )
-    for attention in attention_layers(arch):
+    for attention in arch.attentions:
         if attention.kv_sharing and attention.head_size == UNPADDED_HEAD_SIZE:
             raise PacelineError(
                 f"In {name}, layers share keys and values, which tpu-inference cannot do with heads of size "
@@ -238,7 +239,7 @@ def _check_torchax_model(arch: Architecture, name: str, devices: int) -> None:
                 f"vLLM's YaRN would cover only {reach:.0f} of the {arch.context} positions of {name}. Lower "
                 "max_position_embeddings in its config.json, or use rollout.engine=jax."
             )
-    for kind in dict.fromkeys(arch.kinds):
+    for kind in (stack.kind for stack in stacks(arch)):
         sizes = {"its vocabulary's size": arch.vocab} | _split_sizes(kind, devices)
         for what, size in sizes.items():
             if size % devices:

@@ -104,6 +104,25 @@ def test_the_peak_is_near_the_compilers(model, fsdp, tensor, tokens, remat, refe
     assert learner_memory(KNOWN[model], "tpu", "bfloat16", **options).peak / GIB == pytest.approx(compiled_gib, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("fsdp", "tokens", "remat"),
+    # The weights make up most of the first peak, and the activations most of the second.
+    [(2, 128, True), (1, 1024, False)],
+)
+def test_the_peak_is_near_that_of_todays_learner_compiled_for_the_cpu(fsdp, tokens, remat):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "vocab_size": 4096}
+    arch = read_architecture({"model_type": "llama", "num_hidden_layers": 12, "num_key_value_heads": 2} | sizes, "m")
+    mesh = make_mesh(jax.devices()[:fsdp], 1)
+    program = Program(arch, mesh, "float32", row_shape("xla", tokens, tokens, tokens), 1.0, GRPO, remat)
+    compiled = Programs(arch, mesh, "float32", OptimizerConfig(), None).lower_gradient(program).compile()
+    report = compiled.memory_analysis()
+    # The new sum of the gradients takes the place of the old one.
+    held = report.argument_size_in_bytes + report.output_size_in_bytes - report.alias_size_in_bytes
+    used = learner_memory(arch, "cpu", "float32", fsdp=fsdp, tensor=1, tokens=tokens, remat=remat, reference=False)
+    # The gradient's program does not take the optimizer's moments.
+    assert used.peak - used.optimizer == pytest.approx(held + report.temp_size_in_bytes, rel=0.15)
+
+
 @pytest.mark.families
 def test_what_a_pattern_of_layers_adds_is_near_what_the_cpus_compiler_reports():
     def estimated_and_compiled(layer_types):

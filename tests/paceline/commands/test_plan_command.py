@@ -1,5 +1,6 @@
 import json
 import subprocess
+from contextlib import nullcontext
 
 import pytest
 from typer.testing import CliRunner
@@ -8,6 +9,7 @@ from paceline.cli import app
 from paceline.recipe import RECIPES
 from policy.families.known import KNOWN
 from policy.parameters import elements
+from tests.plans import gpus
 from tests.runs import BIN, toy_task
 
 TOO_SMALL = "llama3.1-8b-v7x", "cluster.accelerator=v5e", "cluster.topology=2x2"
@@ -121,3 +123,48 @@ def test_the_step_compiles_with_splash_attention(tiny, tmp_path, hardware, monke
     assert plan["compiled"]["splash"]
     state = sum(plan["memory_bytes"]["learner"][part] for part in ("weights", "optimizer", "reference"))
     assert min(plan["compiled"]["programs"].values()) > state
+
+
+def test_each_faster_layout_gives_its_estimate_as_typed():
+    job = "qwen3-4b-v6e", "model.name=Qwen/Qwen3-8B", "rollout.max_new_tokens=8192"
+    slow = *job, "cluster.placement=fused", "rl.max_lag=0"
+    plan = json.loads(run("plan", *slow, "--json").stdout)
+    assert plan["estimate"]["answers_at_once"] == 1
+    assert plan["chip_hours"] == pytest.approx(200 * 8 * plan["step_seconds"] / 3600)
+    times = [option["step_seconds"] for option in plan["faster"]]
+    assert times and times == sorted(times) and times[-1] < plan["step_seconds"]
+    text = run("plan", *slow).stdout
+    for option in plan["faster"]:
+        changed = json.loads(run("plan", *slow, *option["settings"], "--json").stdout)
+        assert (changed["fits"], changed["step_seconds"]) == (True, option["step_seconds"])
+        assert (changed["faster"] == []) == (option == plan["faster"][0])
+        assert " ".join(option["settings"]) in text
+
+    refused = json.loads(run("plan", *job, "--json").stdout)
+    assert refused["step_seconds"] is None
+    assert refused["error"].endswith(" ".join(refused["faster"][0]["settings"]))
+
+
+def test_what_cannot_be_estimated_is_null():
+    on_cpu = json.loads(run("plan", "quickstart", "--json").stdout)
+    assert (on_cpu["step_seconds"], on_cpu["faster"]) == (None, [])
+    by_epochs = json.loads(run("plan", "llama3.1-8b-v7x", "epochs=2", "--json").stdout)
+    assert by_epochs["step_seconds"] > 0 and by_epochs["chip_hours"] is None
+
+
+def test_train_warns_of_a_slow_layout_before_it_starts_an_actor(tiny, tmp_path, monkeypatch):
+    class Started(Exception):
+        pass
+
+    def start(*_):
+        raise Started
+
+    nodes = gpus(8, kind="H100")
+    monkeypatch.setattr("paceline.driver.launch.connect", lambda: nullcontext(nodes))
+    monkeypatch.setattr("paceline.driver.launch.autoscaled", lambda: False)
+    monkeypatch.setattr("paceline.driver.planning.check_object_store", lambda *_, **__: None)
+    monkeypatch.setattr("paceline.driver.run.Driver", start)
+    slow = "cluster.accelerator=gpu", "cluster.samplers=1", "rollout.concurrent_episodes=1"
+    result = run("train", *toy_task(tmp_path, tiny()), *slow)
+    assert isinstance(result.exception, Started), result.output
+    assert "On the same chips it would take" in result.output
