@@ -11,7 +11,7 @@ INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraint
 .PHONY: install quickstart test test-runs test-browser test-cluster test-downloads test-faults test-vllm test-libtpu check
 .PHONY: test-families bench bench-experts bench-parsers bench-quickstart bench-rows bench-sandbox bench-scaling bench-turns
 .PHONY: bench-self-scaling bench-sync chaos generated constraints
-.PHONY: bench-prompts
+.PHONY: bench-plan bench-prompts
 
 install: $(VENV)/.base
 

@@ -38,15 +38,9 @@ def head_flops(arch: Architecture) -> int:
 
 
 @lru_cache(maxsize=4096)
-def mixing_flops(arch: Architecture, length: int, reach: int | None = None) -> int:
-    """Returns the FLOPs with which all layers mix a sequence's tokens. Attention sees at most `reach` tokens."""
-    total = 0
-    for stack in stacks(arch):
-        mixer = stack.kind.mixer
-        if reach and isinstance(mixer, Attention):
-            mixer = replace(mixer, window=min(reach, mixer.window or reach))
-        total += len(stack.layers) * mixer.mixing_flops(length)
-    return total
+def mixing_flops(arch: Architecture, length: int) -> int:
+    """Returns the FLOPs with which all layers mix the tokens of a sequence."""
+    return sum(len(stack.layers) * stack.kind.mixer.mixing_flops(length) for stack in stacks(arch))
 
 
 @lru_cache(maxsize=4096)

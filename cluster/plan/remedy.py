@@ -19,13 +19,13 @@ from rollout.engines.registry import FALLBACK_ENGINE
 
 # These are the defaults of the settings that can keep a plan from working. None of them is part of the objective.
 DEFAULT_DTYPE: Changes = {"model.dtype": "auto"}
-NO_SAMPLER_HOSTS: Changes = {"cluster.sampler_topology": None}
+NO_GROWTH: Changes = {"cluster.max_samplers": None}
+NO_SAMPLER_HOSTS: Changes = {"cluster.sampler_topology": None} | NO_GROWTH
 DEFAULT_LAYOUT: Changes = {
     "rl.max_lag": 0,
     "learner.tensor_parallel": 1,
     "learner.expert_parallel": 1,
     "cluster.samplers": "auto",
-    "cluster.max_samplers": None,
     "cluster.learner_hosts": "auto",
     "cluster.learner_chips": "auto",
 }
@@ -55,7 +55,7 @@ def _advice(workload: Workload, hardware: Hardware) -> str:
     # The fallback engine is slow on a TPU, so more chips are suggested first, if they help.
     for engine, moved in itertools.product(("auto", FALLBACK_ENGINE), _hardware_to_try(hardware)):
         start = moved | {"rollout.engine": engine}
-        corrected = start | DEFAULT_DTYPE | AUTOMATIC_SIZES
+        corrected = start | NO_GROWTH | DEFAULT_DTYPE | AUTOMATIC_SIZES
         if not moved and _works(workload, hardware, corrected):
             # The layout is not at fault, so the advice leaves it as it is.
             changes = _only_needed(workload, hardware, corrected)
@@ -81,7 +81,7 @@ def _best_layout(workload: Workload, hardware: Hardware, start: Changes) -> Chan
         return None
     # What is no part of a layout is taken back only if no layout fits with it.
     tried = []
-    for taken_back in ({}, NO_SAMPLER_HOSTS, DEFAULT_DTYPE, NO_SAMPLER_HOSTS | DEFAULT_DTYPE):
+    for taken_back in ({}, NO_GROWTH, NO_SAMPLER_HOSTS, DEFAULT_DTYPE, NO_SAMPLER_HOSTS | DEFAULT_DTYPE):
         changes = {key: value for key, value in (start | taken_back).items() if workload.setting(key) != value}
         if changes in tried:
             continue

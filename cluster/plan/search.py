@@ -14,8 +14,9 @@ from cluster.plan.hardware import Hardware
 from cluster.plan.memory import ADAM_MOMENTS, BYTES, MASTER_BYTES
 from cluster.plan.planner import Plan, check_fit, make_plan
 from cluster.plan.sizing import MOST_EPISODES, ROW_STEP, USABLE_FRACTION, USABLE_WITHOUT_REMAT
-from cluster.plan.timing.step import step_time
+from cluster.plan.timing.step import StepTime, step_time
 from cluster.plan.workload import Workload
+from policy.base.config import unless_auto
 from policy.base.errors import PacelineError
 from policy.flops import layer_flops
 from policy.parameters import elements
@@ -50,7 +51,11 @@ class Option:
 
     changes: Changes
     plan: Plan
-    step_seconds: float
+    time: StepTime
+
+    @property
+    def step_seconds(self) -> float:
+        return self.time.seconds
 
     @property
     def settings(self) -> list[str]:
@@ -102,7 +107,7 @@ def _try(workload: Workload, hardware: Hardware, changes: Changes) -> Option | N
         return None
     time = step_time(changed, plan)
     assert time
-    return Option(changes, plan, time.seconds)
+    return Option(changes, plan, time)
 
 
 def _fitting_layouts(workload: Workload, hardware: Hardware, most_seconds: float) -> list[Option]:
@@ -142,7 +147,7 @@ def _sampler_sizes(workload: Workload, hardware: Hardware) -> Iterator[Changes]:
     fewest = elements(workload.arch) * BYTES["bfloat16"] / hardware.device_bytes
     for devices in _divisors(workload.arch.heads):
         if fewest <= devices <= host.chips_per_host * hardware.chip.devices:
-            yield {"cluster.samplers": _samplers(workload, hardware, devices), "rollout.tensor_parallel": devices}
+            yield _sampler_counts(workload, hardware, devices) | {"rollout.tensor_parallel": devices}
 
 
 def _placements(hardware: Hardware) -> Iterator[tuple[Changes, int]]:
@@ -171,18 +176,30 @@ def _meshes(workload: Workload, devices: int) -> Iterator[Changes]:
             yield {"learner.tensor_parallel": tensor, "learner.expert_parallel": expert}
 
 
-def _samplers(workload: Workload, hardware: Hardware, devices: int) -> int | str:
-    """Returns `cluster.samplers` for samplers of this size. On hosts of their own, they fill as many as they do now."""
-    group, samplers, present = hardware.sampler_host, workload.cluster.samplers, workload.rollout.tensor_parallel
-    if not group or samplers == "auto":
-        return "auto"
+def _sampler_counts(workload: Workload, hardware: Hardware, devices: int) -> Changes:
+    """Returns the numbers of samplers of this size.
 
-    def on_a_host(devices: int) -> int:
-        return max(1, group.chips_per_host // math.ceil(devices / hardware.chip.devices))
+    They fill what the learner leaves of a slice. But where they have hosts of their own, or scale by themselves, they
+    take as many hosts or GPUs as they do now.
+    """
+    group, least, most = hardware.sampler_host, workload.cluster.samplers, workload.cluster.max_samplers
+    if not group and (most is None or least in ("auto", most)):
+        return {"cluster.samplers": "auto", "cluster.max_samplers": None}
+    preferred = workload.rollout.preferred_tensor_parallel or hardware.chip.devices
+    present: int = unless_auto(workload.rollout.tensor_parallel, preferred)
 
-    if present == "auto":
-        present = workload.rollout.preferred_tensor_parallel or hardware.chip.devices
-    return math.ceil(samplers / on_a_host(present)) * on_a_host(devices)
+    def resized(samplers: int) -> int:
+        if not group:
+            return max(1, samplers * present // devices)
+        before, after = (
+            max(1, group.chips_per_host // math.ceil(size / hardware.chip.devices)) for size in (present, devices)
+        )
+        return math.ceil(samplers / before) * after
+
+    return {
+        "cluster.samplers": "auto" if least == "auto" else resized(least),
+        "cluster.max_samplers": resized(most) if most else None,
+    }
 
 
 def _with_best_sizes(workload: Workload, automatic: Option) -> Option:
@@ -217,7 +234,7 @@ def _keeps_margin(option: Option, automatic: Option) -> bool:
 def _simplified(workload: Workload, option: Option, most_seconds: float) -> Option:
     """Drops, one by one, the changes without which the run still fits and a step takes at most this long."""
     changes = {key: value for key, value in option.changes.items() if workload.setting(key) != value}
-    simplest = Option(changes, option.plan, option.step_seconds)
+    simplest = Option(changes, option.plan, option.time)
     for key in changes:
         rest = {other: value for other, value in simplest.changes.items() if other != key}
         simpler = _try(workload, option.plan.hardware, rest)
@@ -228,7 +245,9 @@ def _simplified(workload: Workload, option: Option, most_seconds: float) -> Opti
 
 def _is_as_safe(simpler: Option, option: Option) -> bool:
     """Returns whether the simpler option has the same placement, no more chips, and as wide a margin of memory."""
-    if simpler.plan.layout.shared != option.plan.layout.shared or simpler.plan.chips_held > option.plan.chips_held:
+    if simpler.plan.layout.shared != option.plan.layout.shared:
+        return False
+    if simpler.plan.chips_held > option.plan.chips_held or simpler.time.chips > option.time.chips:
         return False
     return _keeps_margin(simpler, option)
 

@@ -6,7 +6,7 @@ from typing import Any
 from cluster.chips import counted
 from cluster.plan.planner import Plan
 from cluster.plan.search import Option
-from cluster.plan.timing.step import SECONDS_PER_HOUR, StepTime, chip_hours
+from cluster.plan.timing.step import SECONDS_PER_HOUR, StepTime, step_time
 from cluster.plan.workload import Workload
 
 SECONDS_PER_MINUTE = 60
@@ -21,12 +21,13 @@ def speed_record(
     record: dict[str, Any] = {"step_seconds": None, "chip_hours": None, "estimate": None}
     if plan and time and plan.hardware.rates:
         record["step_seconds"] = time.seconds
-        record["chip_hours"] = chip_hours(plan, time, steps) if steps else None
+        record["chip_hours"] = time.chip_hours(steps) if steps else None
         record["estimate"] = {
             "chip": plan.hardware.rates.name,
             "sampling_seconds": time.sampling,
             "learning_seconds": time.learning,
             "sync_seconds": time.sync,
+            "samplers": time.samplers,
             "answers_at_once": time.answers_at_once,
         }
     return record | {"faster": [{"settings": one.settings, "step_seconds": one.step_seconds} for one in faster]}
@@ -46,8 +47,14 @@ def speed_text(
         f"Sampling takes {about(time.sampling)}, with {counted(time.answers_at_once, 'answer')} at once on a sampler; "
         f"learning {about(time.learning)}; and the weight sync {about(time.sync)}{overlap}.",
         f"A run of {counted(steps, 'step')} takes {about(steps * time.seconds)}, or "
-        f"{_rounded(chip_hours(plan, time, steps))} chip-hours.",
+        f"{_rounded(time.chip_hours(steps))} chip-hours.",
     ]
+    least = len(plan.layout.samplers)
+    if time.samplers > least and (at_first := step_time(workload.changed({"cluster.max_samplers": None}), plan)):
+        lines.append(
+            f"That is with all {time.samplers} samplers. With the {least} that the run starts with, a step takes "
+            f"{about(at_first.seconds)}, and the run {_rounded(at_first.chip_hours(steps))} chip-hours."
+        )
     fraction = plan.sizes.vllm_memory_fraction
     waits_for_cache = time.answers_at_once < min(plan.sizes.concurrent_episodes, workload.episodes)
     if plan.layout.shared and waits_for_cache and fraction and not workload.rollout.vllm_memory_fraction:

@@ -1,6 +1,6 @@
 """Estimates the rows into which the learner packs an update's episodes, and what attention costs in one of them.
 
-`learner/packing.py` and `policy/attention.py` do the real work, with JAX. The tests compare the rows with theirs.
+`learner/packing.py` and `policy/splash.py` do the real work, with JAX. The tests compare these estimates with them.
 """
 
 import math
@@ -19,6 +19,8 @@ SAMPLED_ROWS = 64
 FUSED_BACKWARD = 2.5
 """A fused kernel computes its scores again in the backward pass, which so costs this many forward passes."""
 DENSE_BACKWARD = 2
+SPLASH_BLOCK = 512
+"""The TPU's kernel computes the scores of this many queries and keys at once, even if most of them are masked."""
 
 
 @dataclass(frozen=True)
@@ -45,37 +47,46 @@ def rows_of_update(
     """Returns the rows of `tokens` that hold so many groups, whose prompts and answers have these lengths."""
     episode = prompt + answer
     is_dense = platform == "cpu" or (platform == "gpu" and not fits_cudnn(arch, dtype))
-    spread = ATTENTION_SPREAD[platform] * tokens
-    if is_dense:
-        most_answers = tokens
-    elif platform == "tpu":
-        most_answers = spread // (episode - 1)
-    else:
-        most_answers = math.ceil(spread / episode)
-    answers = _answers_in_a_row(tokens, most_answers, groups, group_size, prompt, answer)
+    most_answers = tokens
+    if platform == "gpu" and not is_dense:
+        # cuDNN gives each answer a copy of the prompt, in a buffer of a fixed size.
+        most_answers = math.ceil(ATTENTION_SPREAD[platform] * tokens / episode)
+    prompts, answers = _mean_row(tokens, most_answers, groups, group_size, prompt, answer)
     count = math.ceil(round(groups * group_size / answers, ndigits=6))
     if is_dense:
         return Rows(count, answers, tokens * next_token_mixing_flops(arch, tokens, has_windows=False), DENSE_BACKWARD)
     if platform == "tpu":
-        # Splash computes a band as wide as the longest episode, whatever the row holds.
-        return Rows(count, answers, mixing_flops(arch, spread, reach=episode), FUSED_BACKWARD)
+        return Rows(count, answers, _splash_flops(arch, tokens, prompts, answers, prompt, answer), FUSED_BACKWARD)
     return Rows(count, answers, answers * mixing_flops(arch, episode), FUSED_BACKWARD)
 
 
+def _splash_flops(arch: Architecture, tokens: int, prompts: float, answers: float, prompt: int, answer: int) -> float:
+    """Returns the FLOPs of a row in which each prompt attends to itself, and each answer to its prompt and itself."""
+    inputs = answer - 1
+    of_prompt = mixing_flops(arch, prompt)
+    of_answer = mixing_flops(arch, prompt + inputs) - of_prompt
+    # In each pass, a query also gets about one block of masked keys. Only answers that share a prompt need the second.
+    queries = tokens + (answers * inputs if answers > prompts else 0)
+    of_masked_keys = next_token_mixing_flops(arch, min(SPLASH_BLOCK, tokens), has_windows=False)
+    of_masked_keys -= next_token_mixing_flops(arch, 1)
+    return prompts * of_prompt + answers * of_answer + queries * of_masked_keys
+
+
 @lru_cache(maxsize=1024)
-def _answers_in_a_row(tokens: int, most: int, groups: int, group_size: int, prompt: int, answer: int) -> float:
-    """Fills rows with up to `most` answers each, and returns their mean number. A row has each of its prompts once."""
+def _mean_row(tokens: int, most: int, groups: int, group_size: int, prompt: int, answer: int) -> tuple[float, float]:
+    """Fills rows with up to `most` answers each, and returns their mean numbers of prompts and of answers."""
     # An answer's last token is only a target. A row has room for as many targets as tokens.
     inputs = answer - 1
     most = min(most, tokens // answer)
     total = groups * group_size
-    packed = rows = 0
+    prompts = packed = rows = 0
     while packed < total and rows < SAMPLED_ROWS:
         free, limit = tokens, min(total, packed + most)
         while packed < limit and free >= prompt + inputs:
             left_in_group = group_size - packed % group_size
             taken = min(left_in_group, limit - packed, (free - prompt) // inputs if inputs else group_size)
+            prompts += 1
             packed += taken
             free -= prompt + taken * inputs
         rows += 1
-    return packed / rows
+    return prompts / rows, packed / rows

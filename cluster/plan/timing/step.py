@@ -3,8 +3,9 @@
 It counts no rewards, tools, evaluations or checkpoints. docs/plan.md says how far the estimate has been checked.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from cluster.plan.layout import lay_out
 from cluster.plan.planner import Plan
 from cluster.plan.timing.learning import LearningTime
 from cluster.plan.timing.sampling import SamplingTime
@@ -23,12 +24,26 @@ class StepTime:
     sync: float
     answers_at_once: int
     """The number of answers that a sampler decodes side by side, which its KV cache may limit."""
+    samplers: int
+    chips: int
+    """These two are what the run holds during such a step."""
+
+    def chip_hours(self, steps: int) -> float:
+        return steps * self.seconds * self.chips / SECONDS_PER_HOUR
 
 
 def step_time(workload: Workload, plan: Plan) -> StepTime | None:
-    """Returns the estimate for a plan that trains, or None if the hardware's speed is unknown."""
+    """Returns the estimate for a plan that trains, or None if the hardware's speed is unknown.
+
+    A run that scales by itself is taken to have `cluster.max_samplers`, since it grows to that if its prompts wait.
+    """
     if not plan.hardware.rates or not workload.trains:
         return None
+    most = workload.cluster.max_samplers
+    if most and most > len(plan.layout.samplers):
+        grown = workload.cluster.model_copy(update={"samplers": most})
+        layout = lay_out(plan.hardware, grown, workload.learner.tensor_parallel, plan.layout.sampler_devices)
+        plan = replace(plan, layout=layout)
     sampler, sync = SamplingTime(workload, plan), sync_time(workload, plan)
     sampling, learning = sampler.seconds(), LearningTime(workload, plan).seconds()
     seconds = sampling + learning + sync.total
@@ -39,9 +54,5 @@ def step_time(workload: Workload, plan: Plan) -> StepTime | None:
         of_learner = learning + sync.learner
         # A step's prompts also wait for the weights of the step that came `open_steps` before it.
         seconds = max(of_samplers, of_learner, sync.background + sync.sampler, seconds / open_steps)
-    return StepTime(seconds, sampling, learning, sync.total, sampler.answers_at_once(open_steps))
-
-
-def chip_hours(plan: Plan, time: StepTime, steps: int) -> float:
-    """Returns the hours of so many steps, times the chips that the run holds."""
-    return steps * time.seconds * plan.chips_held / SECONDS_PER_HOUR
+    answers = sampler.answers_at_once(open_steps)
+    return StepTime(seconds, sampling, learning, sync.total, answers, len(plan.layout.samplers), plan.chips_held)

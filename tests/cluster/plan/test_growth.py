@@ -48,7 +48,7 @@ def test_tpus_come_in_whole_hosts_and_other_samplers_one_by_one(settings, counts
     ],
 )
 def test_a_maximum_that_cannot_work_is_refused_with_a_change_that_does(settings, message):
-    with pytest.raises(PacelineError, match=f"cluster.max_samplers=.*{message}.*\nThis change works: cluster."):
+    with pytest.raises(PacelineError, match=f"(?s)cluster.max_samplers=.*{message}.*\nThis change works: cluster."):
         plan(LAPTOP, *settings)
 
 

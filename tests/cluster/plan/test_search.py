@@ -100,9 +100,32 @@ def test_a_faster_layout_keeps_the_chips_and_what_is_learned():
         assert not any(key.startswith("rl.") for key in option.changes)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["llama3.1-8b-v7x", "cluster.sampler_topology=2x2x1", "rollout.tensor_parallel=8", "cluster.max_samplers=3"],
+        ["llama3.1-8b-v7x", "cluster.sampler_topology=2x2x1", "rollout.tensor_parallel=1", "cluster.max_samplers=12"],
+        ["qwen3-1.7b-gpu", "cluster.topology=1x8", "cluster.learner_chips=4", "cluster.max_samplers=4"],
+    ],
+    ids=["large samplers", "small samplers", "GPUs"],
+)
+def test_a_run_that_scales_is_compared_at_its_largest_and_keeps_its_range(arguments):
+    arguments = *arguments, "cluster.samplers=1", "rollout.max_new_tokens=4096", "rollout.concurrent_episodes=4"
+    workload, plan = planned(*arguments)
+    time, most = step_time(workload, plan), workload.cluster.max_samplers
+    assert time == step_time(*planned(*arguments, f"cluster.samplers={most}", "cluster.max_samplers=null"))
+    listed = faster_layouts(workload, plan.hardware, time.seconds)
+    assert listed
+    for option in listed:
+        changed, changed_plan = planned(*arguments, *option.settings)
+        assert step_time(changed, changed_plan) == option.time
+        assert changed.cluster.max_samplers
+        assert option.time.chips <= time.chips
+
+
 def test_sizes_that_the_search_chooses_leave_the_safety_margin():
     """Without remat this learner would be faster, and would still pass the check, with too little to spare."""
-    arguments = "llama3.1-8b-v7x", "rl.max_lag=0", "cluster.sampler_topology=2x2x1"
+    arguments = "llama3.1-8b-v7x", "rl.kl_weight=0.1", "cluster.sampler_topology=2x2x1"
     _, tight = planned(*arguments, "learner.remat=false", "learner.micro_batch_tokens=8192")
     assert tight.sizes.learner_device.peak > 0.85 * tight.hardware.device_bytes
     workload, plan = planned(*arguments)

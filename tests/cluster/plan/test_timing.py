@@ -1,6 +1,7 @@
 """Compares the estimate of a step's time with bounds that are worked out here, and with the code that it describes."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,11 +12,12 @@ from cluster.plan.planner import make_plan
 from cluster.plan.rates import Rates
 from cluster.plan.timing.device import learner_device
 from cluster.plan.timing.rows import rows_of_update
-from cluster.plan.timing.step import chip_hours, step_time
+from cluster.plan.timing.step import step_time
 from paceline.metrics.utilisation import forward_passes
 from policy.families.known import KNOWN
 from policy.flops import forward_flops
 from policy.parameters import active_elements, elements
+from policy.transfer.changes import MOST_CHANGES_SHARE
 from tests.plans import LLAMA, gpus, workload
 
 EIGHT_B, MIXTURE = KNOWN["meta-llama/Llama-3.1-8B-Instruct"], KNOWN["Qwen/Qwen3-30B-A3B"]
@@ -56,7 +58,9 @@ def test_a_learner_that_is_bound_by_arithmetic_does_the_flops_that_mfu_counts(se
 
 @pytest.mark.parametrize("engine", ["vllm", "jax"])
 def test_a_sampler_that_is_bound_by_arithmetic_does_the_flops_that_mfu_counts(engine):
-    time = estimate(f"rollout.engine={engine}", "rollout.concurrent_episodes=32", product_flops=1e9, attention_flops=1e9)
+    time = estimate(
+        f"rollout.engine={engine}", "rollout.concurrent_episodes=32", product_flops=1e9, attention_flops=1e9
+    )
     devices = 4
     assert time.sampling * 1e9 * devices == pytest.approx(8 * forward_flops(EIGHT_B, 256, [512] * 8), rel=0.03)
 
@@ -111,10 +115,19 @@ def test_the_two_devices_of_a_chip_do_not_need_its_links():
     assert device.gather(1e9, devices=2, stride=2) == pytest.approx(2 * device.gather(1e9, devices=4), rel=0.01)
 
 
-def test_the_whole_snapshot_crosses_the_network_only_to_other_hosts():
+def test_only_other_hosts_need_the_network_and_in_bfloat16_they_get_the_changes():
     assert estimate(network=1e6).sync < 1e-6
-    assert estimate("cluster.sampler_topology=2x2x1", network=1e6).sync * 1e6 == pytest.approx(2 * elements(EIGHT_B))
+    apart = "cluster.sampler_topology=2x2x1"
+    assert estimate(apart, "model.dtype=float32", network=1e6).sync * 1e6 == pytest.approx(4 * elements(EIGHT_B))
+    assert 0 < estimate(apart, network=1e6).sync * 1e6 < MOST_CHANGES_SHARE * 2 * elements(EIGHT_B)
     assert estimate("cluster.placement=fused", host_copy=1e6, host_link=1e6).sync < 1e-6
+
+
+def test_an_idle_sampler_uploads_while_the_snapshot_arrives_and_a_busy_one_afterwards():
+    # The learner's four devices each give a quarter of the snapshot, and a sampler's two each take a half.
+    quarter = 2 * elements(EIGHT_B) / 4
+    assert estimate(host_link=1e6).sync * 1e6 == pytest.approx(2 * quarter, rel=0.01)
+    assert estimate("rl.max_lag=1", host_link=1e6).sync * 1e6 == pytest.approx(3 * quarter, rel=0.01)
 
 
 def test_a_lag_overlaps_the_parts_but_none_gets_shorter():
@@ -133,7 +146,7 @@ def test_no_lag_hides_a_sync_that_is_slower_than_the_work(rate):
 def test_chip_hours_count_the_idle_chips_of_a_slice():
     asked, plan = planned("cluster.samplers=1")
     time = step_time(asked, plan)
-    assert chip_hours(plan, time, steps=3600) == pytest.approx(4 * time.seconds)
+    assert time.chip_hours(steps=3600) == pytest.approx(4 * time.seconds)
 
 
 def test_float32_is_slower():
@@ -178,3 +191,32 @@ def test_the_rows_are_those_that_the_learner_packs(platform, kernel, tokens, gro
             rooms[-1].add(example)
     sizes = {"tokens": tokens, "groups": 8, "group_size": group_size, "prompt": prompt, "answer": answer}
     assert rows_of_update(replace(LLAMA, head_size=64), platform, "bfloat16", **sizes).count == len(rooms)
+
+
+@pytest.mark.parametrize(
+    ("group_size", "prompt", "answer"), [(16, 4096, 256), (8, 256, 768), (8, 100, 256), (4, 1000, 3000)]
+)
+def test_attention_on_a_tpu_costs_about_the_blocks_that_splash_is_told_to_compute(group_size, prompt, answer):
+    import jax
+
+    from learner.examples import Example
+    from learner.packing import pack
+    from policy.attention import packed_lineage, row_shape
+    from policy.base.episodes import Episode, Group, Prompt
+    from policy.splash import BLOCK, Limits, plan_passes
+
+    tokens, longest = 8192, prompt + answer
+    shape = row_shape("splash", tokens, longest, longest, prompt + group_size * answer)
+    episodes = (Episode((0,) * answer, [0.0] * answer, 0, "length"),) * group_size
+    groups = [Group(ticket, Prompt((0,) * prompt, "", ""), episodes) for ticket in range(8)]
+    (batch,) = pack([Example(group, episode, 1.0) for group in groups for episode in episodes], shape, rows=16)
+    plan_row = partial(plan_passes, Limits(tokens, shape.longest, shape.longest_group, window=None))
+    passes = jax.jit(lambda spans: jax.vmap(plan_row)(packed_lineage(spans, tokens)))(batch.spans)
+    is_filled = batch.targets.real.any(axis=1)
+    blocks = sum(int(one.by_query.block_mask[is_filled].sum()) for one in passes)
+
+    sizes = {"tokens": tokens, "groups": 8, "group_size": group_size, "prompt": prompt, "answer": answer}
+    rows = rows_of_update(EIGHT_B, "tpu", "bfloat16", **sizes)
+    # A score takes one product with a key and one with a value.
+    block_flops = 4 * BLOCK**2 * EIGHT_B.head_size * EIGHT_B.heads * EIGHT_B.layers
+    assert rows.count * rows.mixing_flops == pytest.approx(blocks * block_flops, rel=0.3)
