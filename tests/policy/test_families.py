@@ -213,13 +213,13 @@ def test_lora_gives_pefts_logits_and_gradient(family, tmp_path):
 
 @pytest.mark.parametrize("targets", [("q_proj", "v_proj"), ("self_attn.o_proj",)])
 def test_lora_targets_choose_the_matrices_that_peft_chooses(family, targets):
-    adapted = get_peft_model(load_family(family.folder), LoraConfig(r=4, target_modules=list(targets)))
+    config = LoraConfig(r=4, target_modules=list(targets), exclude_modules=".*(vision|visual|audio).*")
+    adapted = get_peft_model(load_family(family.folder), config)
     arch = find_model(str(family.folder)).architecture
-    # PEFT adapts a vision encoder too.
     expected = {
         name.replace(".default", "").replace("language_model.", ""): tuple(p.shape)
         for name, p in adapted.named_parameters()
-        if p.requires_grad and ("language_model." in name or not arch.multimodal)
+        if p.requires_grad
     }
     assert {name: p.shape for p in adapters(arch, Lora(4, 8, targets)) for name in p.names} == expected
 
