@@ -40,6 +40,8 @@ class RLConfig(Section):
     """The ratio is clipped at 1 minus this."""
     clip_high: Auto | Annotated[float, Field(ge=0, le=MAX_FLOAT)] = "auto"
     """The ratio is clipped at 1 plus this."""
+    dual_clip: float | None = Field(None, gt=1, le=MAX_FLOAT)
+    """A token with a negative advantage has no gradient once its ratio is above this. It is verl's `clip_ratio_c`."""
     mask_cut_off: Auto | bool = "auto"
     """Leave answers that reached `rollout.max_new_tokens` out of the loss. They still count in the baseline."""
     max_draws: Auto | Annotated[int, Field(gt=0, le=1_000_000)] = "auto"
@@ -61,6 +63,8 @@ class RLConfig(Section):
             )
         if self.kl_times_ratio and not self.kl_weight:
             raise ValueError("rl.kl_times_ratio does nothing without a KL term. Set rl.kl_weight too.")
+        if self.dual_clip and self.objective.clipping == "weight":
+            raise ValueError("rl.dual_clip is for rl.clipping=surrogate. With weight, rl.clip_high caps every ratio.")
         return self
 
     @property

@@ -47,8 +47,13 @@ def policy_loss(
     clipped = jnp.clip(ratio, 1 - objective.clip_low, 1 + objective.clip_high)
     if objective.clipping == "weight":
         return -jax.lax.stop_gradient(clipped) * advantages * logprobs, clipped != ratio
-    pessimistic = clipped * advantages < ratio * advantages
-    return -jnp.where(pessimistic, clipped, ratio) * advantages, pessimistic
+    takes_effect = clipped * advantages < ratio * advantages
+    if objective.dual_clip:
+        # Ye et al. 2020. Without this bound, a negative advantage times a large ratio could swamp the update.
+        too_large = (advantages < 0) & (ratio > objective.dual_clip)
+        clipped = jnp.where(too_large, objective.dual_clip, clipped)
+        takes_effect |= too_large
+    return -jnp.where(takes_effect, clipped, ratio) * advantages, takes_effect
 
 
 def sampler_weight(old: PerToken, sampler: PerToken) -> PerToken:

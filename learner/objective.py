@@ -22,6 +22,7 @@ class Objective:
     clipping: Clipping = "surrogate"
     clip_low: float = 0.2
     clip_high: float = 0.2
+    dual_clip: float | None = None
     mask_cut_off: bool = False
     max_draws: int = 1
     kl_weight: float = 0.0
