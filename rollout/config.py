@@ -21,6 +21,7 @@ from policy.base.config import (
     as_list,
 )
 from policy.base.errors import PacelineError
+from policy.base.redaction import SHORTEST_SECRET
 from rollout.user_code import Kind, UserCode
 
 # vLLM silently raises a lower temperature to this, and the learner would not follow.
@@ -28,6 +29,8 @@ MIN_TEMPERATURE = 0.01
 # Placeholders have double braces, since prompts are full of LaTeX: \boxed{answer} must not give the answer away.
 PLACEHOLDER = re.compile(r"\{\{\s*+([^{}]*[^{}\s])\s*\}\}")
 THOUGHT_THEN_ANSWER = r"<think>((?!</?think>).)*</think>((?!</?think>).)+"
+CREDENTIAL = re.compile(r"(?i)(^|_)(api_?key|secret|password|(access|api|auth|bearer|hf)_(token|key))$|^token$")
+"""Matches the name of an argument that holds a secret, but not `answer_key` or `stop_token`."""
 WITH_GOLD = ("math", "exact", "json")
 """The built-in rewards that compare an answer with the row's own, which is called the gold answer."""
 UNIT_TESTS = "unit_tests"
@@ -118,6 +121,8 @@ class RewardsConfig(Section):
     `package.module:function`. With `env.factory` the default is none, as the environment may give the reward."""
     weights: list[Weight] | None = Field(None, max_length=1000)
     """A weight for each function, by default 1. An episode's reward is the weighted sum of the functions' scores."""
+    kwargs: dict[str, Any] = {}
+    """Further keyword arguments, as verl's `reward_kwargs` are. Each of your own functions gets those that it takes."""
     correctness: str | None = None
     """The function whose score of 1 counts as right in `eval/accuracy`, by default `math`, `exact`, `json` or
     `unit_tests`. It may be an environment's class."""
@@ -142,6 +147,17 @@ class RewardsConfig(Section):
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return as_list(value)
+
+    @field_validator("kwargs")
+    @classmethod
+    def _without_secrets(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        for name, value in kwargs.items():
+            if CREDENTIAL.search(name) and isinstance(value, str) and len(value) >= SHORTEST_SECRET:
+                raise ValueError(
+                    f"rewards.kwargs.{name} looks like a secret, and the settings are saved with the run. Let the "
+                    "function read it from an environment variable."
+                )
+        return kwargs
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -21,7 +21,7 @@ from rollout.data.columns import PROMPT_COLUMNS, content_of, gold_of, how_to_giv
 from rollout.data.formats import Row
 from rollout.data.sources import open_source
 from rollout.data.tools import as_written
-from rollout.rewards.functions import parameters_of, takes_environments
+from rollout.rewards.functions import Form, form_of, load_reward, parameters_of, takes_environments
 from rollout.rewards.scorer import Scorer
 from rollout.rewards.unit_tests import check_row
 from rollout.sandbox.pool import check_installed
@@ -141,7 +141,8 @@ def _prompt_columns(config: Config, row: Row) -> dict[str, Any]:
 
 def _tokenizer_if_needed(config: Config, rows: list[Row]) -> "PreTrainedTokenizerBase | None":
     """Loads the model's tokenizer, if a reward takes `completion_ids` and some row lacks them."""
-    parameters = [parameter for code in config.rewards.parsed_functions for parameter in parameters_of(code)]
+    in_trls_form = [code for code in config.rewards.parsed_functions if form_of(load_reward(code)) is Form.TRL]
+    parameters = [parameter for code in in_trls_form for parameter in parameters_of(code)]
     names_ids = any(parameter.name == "completion_ids" for parameter in parameters)
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     if all(_column(row, "completion_ids") is not None for row in rows):

@@ -17,7 +17,7 @@ from rollout.data.formats import Row
 from rollout.data.prompts import Prompts
 from rollout.data.reader import PromptReader
 from rollout.data.sources import numbered, open_source
-from rollout.rewards.functions import ENVIRONMENTS, check_arguments
+from rollout.rewards.functions import ENVIRONMENTS, check_arguments, check_keywords
 from rollout.user_code import UserCode
 
 log = logging.getLogger("paceline")
@@ -98,7 +98,10 @@ def check_columns(config: Config, functions: Sequence[UserCode], columns: Collec
     if config.env.factory:
         columns = [*columns, ENVIRONMENTS]
     for code in functions:
-        check_arguments(code, columns, setting)
+        check_arguments(code, columns, setting, config.rewards.kwargs)
+    # `manifests` skips a function that this machine cannot import, and that one may take the keyword.
+    if len(functions) == len(config.rewards.functions):
+        check_keywords(functions, config.rewards.kwargs)
 
 
 def _read_setting(

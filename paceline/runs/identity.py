@@ -50,6 +50,7 @@ BY_VALUE = (
     "model.lora_targets",
     *(key for key in SETTINGS if key.startswith(("data.", "rl.", "optimizer.")) and key not in BY_CONTENT + FREE),
     "rewards.weights",
+    "rewards.kwargs",
     "rewards.marked_only",
     "rewards.format_pattern",
     "rewards.length_buffer",

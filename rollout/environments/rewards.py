@@ -53,7 +53,7 @@ async def give_rewards(
     calls: dict[str, Callable[[], Awaitable[Any]]] = {}
     for code in setup.code.rewards:
         arguments = own_arguments(Group(0, prompt, (episode,)), [0], [episode.text], step, setup.steps)
-        request = "reward", code.name, arguments, timeout_s, setup.compat
+        request = "reward", code.name, arguments | setup.rewards.kwargs, timeout_s, setup.compat
         calls[code.name] = partial(process.ask, *request, timeout_s=timeout_s)
     if name := play.kind.reward_name:
         if play.kind.takes_text:

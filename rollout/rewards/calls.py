@@ -1,4 +1,7 @@
-"""Calls a reward function as TRL does: by keyword, with a list for each column. This runs in the reward process."""
+"""Calls a reward function by keyword, and checks what it returns. This runs in the reward process.
+
+The arguments come as TRL would pass them, with a list for each column. `verl_form.py` turns them into verl's.
+"""
 
 import asyncio
 import inspect
@@ -17,7 +20,8 @@ from policy.base.episodes import Failure
 from policy.base.errors import PacelineError
 from policy.base.redaction import Secrets, excerpt, known_secrets, printable, redact
 from rollout.config import CompatConfig
-from rollout.rewards.functions import Reward, by_keyword, load_reward
+from rollout.rewards.functions import Form, Reward, by_keyword, form_of, load_reward
+from rollout.rewards.verl_form import take_scores, verl_arguments
 from rollout.user_code import Kind, UserCode
 
 type Arguments = dict[str, Any]
@@ -28,6 +32,11 @@ SHOWN_CHARACTERS = 80
 """How much of a wrong result an error quotes."""
 TRACEBACK_CHARACTERS = 20_000
 """How much of a traceback is kept. An error may quote a whole page, and each failed episode carries its own."""
+WHAT_TO_RETURN = {
+    Form.TRL: "It must return a list with a finite number, or None, for each completion.",
+    Form.VERL: "It must return a finite number, or a dict that has one under 'score'.",
+    Form.VERL_BATCH: "It must return a list with a finite number, or a dict with a 'score', for each answer.",
+}
 
 _spare_memory = mmap.mmap(-1, 16 * 2**20, mmap.MAP_PRIVATE)
 """This is given up when a call has used all other memory. With none left, Python may hang as it handles the error."""
@@ -43,31 +52,48 @@ class Scores:
 
 
 def call_reward(
-    code: UserCode, calls: list[Arguments], at_once: int, timeout_s: float, compat: CompatConfig | None = None
+    code: UserCode,
+    calls: list[Arguments],
+    at_once: int,
+    timeout_s: float,
+    compat: CompatConfig | None = None,
+    keywords: Arguments | None = None,
 ) -> list[Scores | Failure]:
     """Calls the function once for each set of arguments, and returns a result for each.
 
-    A call that raises gives a `Failure`. A call that returns anything but a list of scores raises `PacelineError`.
-    No text in the results or the error holds a secret.
+    A user's function also gets `keywords`, which are `rewards.kwargs`. A call that raises gives a `Failure`. A call
+    that returns anything but scores raises `PacelineError`. No text in the results or the error holds a secret.
     """
     function = load_reward(code)
-    if compat and code.kind is not Kind.BUILT_IN:
+    if code.kind is Kind.BUILT_IN:
+        return call_function(code, function, calls, at_once, timeout_s)
+    if compat and form_of(function) is Form.TRL:
         function = compat.wrap("reward", function)
-    return call_function(code, function, calls, at_once, timeout_s)
+    return call_function(code, function, calls, at_once, timeout_s, keywords)
 
 
 def call_function(
-    code: UserCode, function: Reward, calls: list[Arguments], at_once: int, timeout_s: float
+    code: UserCode,
+    function: Reward,
+    calls: list[Arguments],
+    at_once: int,
+    timeout_s: float,
+    keywords: Arguments | None = None,
 ) -> list[Scores | Failure]:
     """Does what `call_reward` does, for a function that is at hand. Messages call it by `code`."""
     call = by_keyword(function)
+    form = form_of(function)
 
     all_scores = [Scores() for _ in calls]
     returned = []
     # The calls are made outside the event loop, so that a plain function may start a loop of its own.
     for arguments, scores in zip(calls, all_scores, strict=True):
+        if form is Form.TRL:
+            passed = arguments | _loggers(scores, len(arguments["completions"]))
+        else:
+            passed = verl_arguments(arguments, takes_several=form is Form.VERL_BATCH)
         try:
-            returned.append(call(arguments | _loggers(scores, len(arguments["completions"]))))
+            returned.append(call(passed | (keywords or {})))
         except BaseException as error:
             # Ctrl-C does not reach the reward process, so even a `KeyboardInterrupt` is the function's own.
             returned.append(failure_of(code, error))
@@ -80,9 +106,11 @@ def call_function(
         value = _run_if_lazy(code, value, size)
         if isinstance(value, Failure):
             results.append(value)
-        else:
-            scores.values = _checked_scores(code, value, size)
-            results.append(scores)
+            continue
+        if form is not Form.TRL:
+            value = _scores_of_verl(code, form, value, scores)
+        scores.values = _checked_scores(code, value, size, form)
+        results.append(scores)
     secrets = known_secrets()
     return [_redacted(result, secrets) if isinstance(result, Scores) else result for result in results]
 
@@ -129,7 +157,7 @@ def _loggers(scores: Scores, size: int) -> Arguments:
     """Returns TRL's `log_metric` and `log_extra` arguments, which write to `scores`."""
 
     def log_metric(name: str, value: float) -> None:
-        number = float(value)
+        number = _number(value) if isinstance(value, int) else float(value)
         # A mean over both infinities, or over huge numbers, would raise. With NaN, the step's metric is null.
         scores.metrics.append((str(name), number if abs(number) <= LARGEST_SCORE else math.nan))
 
@@ -148,13 +176,23 @@ def _redacted(scores: Scores, secrets: Secrets) -> Scores:
     return Scores(scores.values, metrics, extra)
 
 
-def _checked_scores(code: UserCode, returned: Any, size: int) -> list[float | None]:
+def _scores_of_verl(code: UserCode, form: Form, returned: Any, scores: Scores) -> Any:
+    """Returns the scores in what a function in verl's form returned, and logs the rest to `scores`."""
+    if form is Form.VERL:
+        return take_scores(code, [returned], **_loggers(scores, 1))
+    if isinstance(returned, list | tuple):
+        return take_scores(code, list(returned), **_loggers(scores, len(returned)))
+    return returned
+
+
+def _checked_scores(code: UserCode, returned: Any, size: int, form: Form) -> list[float | None]:
     """Converts what a function returned to one score for each completion. NaN becomes None."""
-    advice = "It must return a list with a finite number, or None, for each completion."
+    advice = WHAT_TO_RETURN[form]
     try:
         values = _numbers(returned)
     except Exception:
-        raise PacelineError(f"The reward {code} returned {excerpt(returned, SHOWN_CHARACTERS)}. {advice}") from None
+        shown = returned[0] if form is Form.VERL else returned
+        raise PacelineError(f"The reward {code} returned {excerpt(shown, SHOWN_CHARACTERS)}. {advice}") from None
     if len(values) != size:
         raise PacelineError(f"The reward {code} returned {len(values)} scores for {size} completions. {advice}")
     if any(map(math.isinf, values)):

@@ -34,13 +34,17 @@ LASTING_OS_ERRORS = (errno.ENOMEM, errno.EMFILE)
 
 
 class RewardProcess:
-    def __init__(self, functions: Sequence[UserCode], timeout_s: float, compat: CompatConfig | None) -> None:
+    def __init__(
+        self, functions: Sequence[UserCode], timeout_s: float, compat: CompatConfig | None, keywords: Arguments
+    ) -> None:
         self._functions = functions
         self._timeout_s = timeout_s
         self._compat = compat
+        self._keywords = keywords
         self._timeouts_in_a_row = Counter[str]()
         self._child: Child | None = None
         self.is_async: dict[str, bool] = {}
+        self.taking_one_answer: list[str] = []
         self._running_child()
 
     def call(self, name: str, calls: list[Arguments], at_once: int | None) -> list[Scores | Failure]:
@@ -89,7 +93,7 @@ class RewardProcess:
         if any(code.kind is Kind.BUILT_IN and code.name == name == UNIT_TESTS for code in self._functions):
             # The sandbox limits each run itself. An answer that waits behind endless loops has not failed.
             timeout_s = LONGEST_WAIT_S
-        arguments = [name, batch, at_once, timeout_s, self._compat]
+        arguments = [name, batch, at_once, timeout_s, self._compat, self._keywords]
         return self._running_child().ask("call", *arguments, timeout_s=rounds * timeout_s)
 
     def _failure(self, name: str, error: TimeoutError | ProcessEnded) -> Failure:
@@ -105,6 +109,7 @@ class RewardProcess:
         self._child = Child("rollout.rewards.requests:RewardRequests")
         try:
             self.is_async = self._child.ask("load", self._functions)
+            self.taking_one_answer = self._child.ask("taking_one_answer")
         except ProcessEnded as error:
             self.close()
             raise Unreachable(

@@ -8,7 +8,7 @@ from policy.base.episodes import Failure
 from policy.base.output import redacting
 from rollout.config import CompatConfig
 from rollout.rewards.calls import Arguments, Scores, call_reward
-from rollout.rewards.functions import is_async
+from rollout.rewards.functions import Form, form_of, is_async, load_reward
 from rollout.user_code import UserCode, write_imported_files
 
 
@@ -31,7 +31,17 @@ class RewardRequests:
         write_imported_files(self._folder)
         return async_by_name
 
+    def taking_one_answer(self) -> list[str]:
+        """Returns the names of the functions that can score only one answer in a call."""
+        return [name for name, code in self._functions.items() if form_of(load_reward(code)) is Form.VERL]
+
     def call(
-        self, name: str, calls: list[Arguments], at_once: int, timeout_s: float, compat: CompatConfig | None
+        self,
+        name: str,
+        calls: list[Arguments],
+        at_once: int,
+        timeout_s: float,
+        compat: CompatConfig | None,
+        keywords: Arguments,
     ) -> list[Scores | Failure]:
-        return call_reward(self._functions[name], calls, at_once, timeout_s, compat)
+        return call_reward(self._functions[name], calls, at_once, timeout_s, compat, keywords)

@@ -67,7 +67,7 @@ class Scorer:
         self._weights = {code.name: weight for code, weight in zip(functions, weights, strict=True)}
         self._functions = [code for code in functions if code.name not in setup.given_by_environment]
         self._decoder = AnswerDecoder(setup.tokenizer, setup.rewards.format_pattern) if setup.tokenizer else None
-        self._process = RewardProcess(self._functions, setup.rewards.timeout_s, setup.compat)
+        self._process = RewardProcess(self._functions, setup.rewards.timeout_s, setup.compat, setup.rewards.kwargs)
 
     @property
     def has_async(self) -> bool:
@@ -113,7 +113,8 @@ class Scorer:
         is_own = code.kind is not Kind.BUILT_IN
         calls = [_Call(results, results.played_out) for results in all_results if results.played_out]
         per_call = unless_auto(config.per_call, "episode" if config.max_concurrency else "group")
-        if is_own and per_call == "episode":
+        takes_one_answer = code.name in self._process.taking_one_answer
+        if takes_one_answer or (is_own and per_call == "episode"):
             calls = _one_by_one(calls)
         keeps_groups_whole = is_own and config.per_call == "group"
         retries = config.retries if is_own else BUILT_IN_RETRIES
