@@ -10,13 +10,13 @@ from policy.base.errors import PacelineError
 from rollout.setup import ScorerSetup
 
 
-async def score_once(runtime: Runtime, setup: ScorerSetup, group: Group, hang_s: float) -> Group:
-    """Scores the group on a scorer of its own. That sits wherever there is room, and needs none of the run's hosts."""
+async def score_once(runtime: Runtime, setup: ScorerSetup, groups: list[Group], hang_s: float) -> list[Group]:
+    """Scores the groups on a scorer of its own. That sits wherever there is room, and needs none of the run's hosts."""
     options = {"num_cpus": 0, "label_selector": NOT_FOR_ENVIRONMENTS}
     scorer = SupervisedActor("the scorer that tries the rewards", ScorerActor, runtime, options, hang_s)
     try:
         await scorer.call(ScorerActor.start, setup, serial=0)
-        (scored,) = await scorer.call(ScorerActor.score, [group], steps_done=0, max_calls=1)
+        scored = await scorer.call(ScorerActor.score, groups, steps_done=0, max_calls=1)
         await scorer.call(ScorerActor.close)
         return scored
     except Lost as lost:

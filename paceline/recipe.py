@@ -7,7 +7,7 @@ from typing import Any
 
 from paceline.settings.config import Config
 from paceline.settings.detect_maxtext import is_maxtext_command
-from paceline.settings.keys import check_keys, flatten, takes_text, validate
+from paceline.settings.keys import check_keys, flatten, setting_of, takes_text, validate
 from paceline.settings.messages import one_line
 from paceline.settings.overrides import apply_overrides, read_overrides
 from paceline.settings.text import warn_of_lost_text
@@ -40,7 +40,9 @@ def load_config(*arguments: str, default_recipe: str | None = None) -> Config:
 
 def names_a_recipe(argument: str) -> bool:
     """Returns whether the argument is anything other than `key=value`."""
-    return not re.match(r"[\w.-]+=", argument)
+    key, equals, _ = argument.partition("=")
+    # A source's name may have a slash, as in data.weights.openai/gsm8k=3.
+    return not (equals and re.fullmatch(r"[\w.-]+", setting_of(key)))
 
 
 def _split_arguments(arguments: tuple[str, ...]) -> tuple[str | None, dict[str, str]]:

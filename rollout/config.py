@@ -3,9 +3,10 @@
 import importlib.util
 import os
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from policy.base.config import (
     MAX_COUNT,
@@ -21,6 +22,7 @@ from policy.base.config import (
     as_list,
 )
 from policy.base.errors import PacelineError
+from policy.base.metric_names import can_name_a_source
 from policy.base.redaction import SHORTEST_SECRET
 from rollout.user_code import Kind, UserCode
 
@@ -38,6 +40,12 @@ UNIT_TESTS = "unit_tests"
 
 type Text = Annotated[str, Field(min_length=1)]
 type Weight = Annotated[float, Field(ge=-MAX_FLOAT, le=MAX_FLOAT)]
+type Sources = list[Text] | dict[str, list[Text]]
+"""Places that hold rows, either all together or by name."""
+
+MOST_SOURCES = 256
+"""A setting's rows may have this many names, each of which has its own metrics."""
+SOURCE_NAME = re.compile(r"\w[\w./+@-]{0,99}")
 
 
 def parse_reward(entry: str) -> UserCode:
@@ -45,11 +53,45 @@ def parse_reward(entry: str) -> UserCode:
     return UserCode.parse("rewards.functions", entry)
 
 
+def _by_name(setting: str, mapping: Any, read_entry: Callable[[Any], Any]) -> Any:
+    """Reads each entry of a setting that maps names to values. An entry that is null is left out."""
+    if not isinstance(mapping, dict):
+        return mapping
+    for name, value in mapping.items():
+        if value is None and ":" in str(name):
+            raise ValueError(f"{setting} has a name with a colon and no value. Put a space after the colon.")
+    return {str(name): read_entry(value) for name, value in mapping.items() if value is not None}
+
+
+def _places(value: Any) -> Any:
+    # The name of an existing file is not split, even if it has commas.
+    if isinstance(value, str) and os.path.exists(value):
+        return [value]
+    return as_list(value or [])
+
+
+def _check_named_places(setting: str, named: dict[str, Any]) -> None:
+    if len(named) > MOST_SOURCES:
+        raise ValueError(f"{setting} has {len(named):,} names. Give at most {MOST_SOURCES}.")
+    for name, places in named.items():
+        if not (SOURCE_NAME.fullmatch(name) and can_name_a_source(name)):
+            raise ValueError(
+                f"{setting} cannot have a source called {name!r:.110}, since the name becomes a part of the metrics' "
+                "names. Use letters, digits and . / _ -, and neither of the words rewards and logged."
+            )
+        if not (isinstance(places, list) and places and all(isinstance(one, str) and one for one in places)):
+            raise ValueError(f"{setting}.{name} should name files, folders or hub data sets. Give one, or a list.")
+
+
 class DataConfig(Section):
-    train: list[Text] = Field([], max_length=MAX_ENTRIES)
-    """The hub ids, files, globs or folders to train on. Their rows are mixed. Paths may be on `gs://`."""
-    eval: list[Text] = Field([], max_length=MAX_ENTRIES)
-    """The held-out rows to evaluate on, in the same forms as `data.train`."""
+    train: Sources = Field([], max_length=MAX_ENTRIES)
+    """The hub ids, files, globs or folders to train on. Their rows are mixed. Paths may be on `gs://`. It may also
+    map names to these, as in `data.train.math=math.jsonl`."""
+    eval: Sources = Field([], max_length=MAX_ENTRIES)
+    """The held-out rows to evaluate on, in the same forms as `data.train`. Each named set gets its own figures."""
+    weights: dict[str, Annotated[float, Field(ge=0, le=MAX_FLOAT)]] = Field({}, max_length=MOST_SOURCES)
+    """The ratio in which the named sources of `data.train` are drawn, as in `data.weights.math=3`. A source that is
+    left out has the weight 1. Without any weights, all rows are equally likely."""
     eval_fraction: float = Field(0.0, ge=0, lt=1)
     """The fraction of the distinct prompts in `data.train` to hold out. Use it in place of `data.eval`."""
     subset: str | None = None
@@ -83,11 +125,20 @@ class DataConfig(Section):
 
     @field_validator("train", "eval", mode="before")
     @classmethod
-    def _one_or_several(cls, value: Any) -> Any:
-        # The name of an existing file is not split, even if it has commas.
-        if isinstance(value, str) and os.path.exists(value):
-            return [value]
-        return as_list(value or [])
+    def _one_or_several(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, dict):
+            return _places(value)
+        setting = f"data.{info.field_name}"
+        named = _by_name(setting, value, _places)
+        _check_named_places(setting, named)
+        return named or []
+
+    @field_validator("weights", mode="before")
+    @classmethod
+    def _weights_by_name(cls, value: Any) -> Any:
+        if not isinstance(value, dict | None):
+            raise ValueError("data.weights gives each weight by its source's name. Write data.weights.NAME=3.")
+        return _by_name("data.weights", value or {}, lambda weight: weight)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -114,6 +165,19 @@ class DataConfig(Section):
     def parsed_transform(self) -> UserCode | None:
         return UserCode.parse("data.transform", self.transform) if self.transform else None
 
+    def places(self, setting: str) -> dict[str | None, list[str]]:
+        """Returns what `data.train` or `data.eval` names, by the source's name, or under None if it gives none.
+
+        The names are sorted, so that the order in which they were written changes nothing in a run.
+        """
+        sources = self.train if setting == "data.train" else self.eval
+        if isinstance(sources, list):
+            return {None: sources}
+        return {name: sources[name] for name in sorted(sources)}
+
+    def weight_of(self, source: str | None) -> float:
+        return self.weights.get(source or "", 1.0)
+
 
 class RewardsConfig(Section):
     functions: list[str] = Field(["math"], max_length=1000)
@@ -123,9 +187,12 @@ class RewardsConfig(Section):
     """A weight for each function, by default 1. An episode's reward is the weighted sum of the functions' scores."""
     kwargs: dict[str, Any] = {}
     """Further keyword arguments, as verl's `reward_kwargs` are. Each of your own functions gets those that it takes."""
-    correctness: str | None = None
+    sources: dict[str, Annotated[list[Text], Field(min_length=1)]] = Field({}, max_length=1000)
+    """For a function's name, the named sources that it applies to, as in `rewards.sources.math=gsm8k,aime`. A function
+    that is left out applies to all rows."""
+    correctness: str | list[str] | None = None
     """The function whose score of 1 counts as right in `eval/accuracy`, by default `math`, `exact`, `json` or
-    `unit_tests`. It may be an environment's class."""
+    `unit_tests`. It may be an environment's class. Of several, the first that applies to a prompt decides."""
     marked_only: bool = False
     """`math` and `exact` count only an answer that is marked, as by `\\boxed{}`, and never an unmarked last number."""
     format_pattern: str = Field(THOUGHT_THEN_ANSWER, max_length=100_000)
@@ -159,6 +226,24 @@ class RewardsConfig(Section):
                 )
         return kwargs
 
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _sources_by_function(cls, value: Any) -> Any:
+        if not isinstance(value, dict | None):
+            raise ValueError("rewards.sources lists the sources by function. Write rewards.sources.FUNCTION=NAME,NAME.")
+        return _by_name("rewards.sources", value or {}, as_list)
+
+    @field_validator("sources")
+    @classmethod
+    def _in_order(cls, sources: dict[str, list[str]]) -> dict[str, list[str]]:
+        """A resume compares this setting, and must not mind another order."""
+        return {function: sorted(set(names)) for function, names in sources.items()}
+
+    @field_validator("correctness", mode="before")
+    @classmethod
+    def _one_name_or_several(cls, value: Any) -> Any:
+        return as_list(value) if isinstance(value, str) and "," in value else value
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         names = self.names
@@ -168,10 +253,10 @@ class RewardsConfig(Section):
             )
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"rewards.functions has two functions named {twice[0]}. Rename or remove one.")
-        if "json" in self.functions and ("math" in self.functions or "exact" in self.functions):
+        if self._meet("json", "math") or self._meet("json", "exact"):
             raise ValueError(
                 "rewards.functions has json beside math or exact, but a row's answer is either JSON or text. "
-                "Remove one of them."
+                "Remove one of them, or give each its own sources in rewards.sources."
             )
         for setting, function in ("format_pattern", "format"), ("length_buffer", "length_penalty"):
             if function not in self.functions and getattr(self, setting) != type(self).model_fields[setting].default:
@@ -183,6 +268,36 @@ class RewardsConfig(Section):
         except (re.error, ValueError, OverflowError, RecursionError) as error:
             raise ValueError(f"rewards.format_pattern is no regular expression: {error}. Correct it.") from None
         return self
+
+    def _meet(self, one: str, other: str) -> bool:
+        """Returns whether two built-in rewards may both apply to a row."""
+        if one not in self.functions or other not in self.functions:
+            return False
+        if one in self.sources and other in self.sources:
+            return not set(self.sources[one]).isdisjoint(self.sources[other])
+        return True
+
+    def check_sources(self) -> None:
+        """Refuses an entry of `sources` for no function. This is no validator, since a script adds its own later."""
+        for function in self.sources:
+            if function not in self.names:
+                choices = f"Use {' or '.join(self.names)}, or set" if self.names else "Set"
+                raise PacelineError(
+                    f"rewards.sources.{function} names none of rewards.functions. "
+                    f"{choices} rewards.sources.{function}=null."
+                )
+
+    def applies(self, function: str, source: str | None) -> bool:
+        """Returns whether the function with this name scores the rows of this source."""
+        return function not in self.sources or source in self.sources[function]
+
+    def for_source(self, source: str | None) -> Self:
+        """Returns these settings with only the functions that apply to a source."""
+        if not self.sources:
+            return self
+        kept = [index for index, name in enumerate(self.names) if self.applies(name, source)]
+        weights = self.weights and [self.weights[index] for index in kept]
+        return self.model_copy(update={"functions": [self.functions[index] for index in kept], "weights": weights})
 
     @property
     def parsed_functions(self) -> tuple[UserCode, ...]:
@@ -202,9 +317,20 @@ class RewardsConfig(Section):
         return any(code.kind is not Kind.BUILT_IN for code in self.parsed_functions)
 
     @property
-    def correctness_name(self) -> str | None:
-        """The name of the function that decides whether an answer is right, if there is one."""
-        return self.correctness or next((name for name in (*WITH_GOLD, UNIT_TESTS) if name in self.functions), None)
+    def chosen_correctness(self) -> list[str]:
+        """The names that `rewards.correctness` gives, if it is set."""
+        if not self.correctness:
+            return []
+        return [self.correctness] if isinstance(self.correctness, str) else self.correctness
+
+    @property
+    def correctness_names(self) -> list[str]:
+        """The names of the rewards that may decide whether an answer is right, in their order of precedence."""
+        return self.chosen_correctness or [name for name in (*WITH_GOLD, UNIT_TESTS) if name in self.functions]
+
+    def correctness_for(self, source: str | None) -> list[str]:
+        """Returns those of `correctness_names` that apply to a source."""
+        return [name for name in self.correctness_names if self.applies(name, source)]
 
 
 class EnvConfig(Section):
@@ -256,7 +382,7 @@ class RolloutConfig(Section):
     engine: Literal["auto", "jax", "vllm"] = "auto"
     """`auto` is vLLM on a TPU and the embedded JAX engine elsewhere."""
     max_new_tokens: int = Field(512, ge=1, le=MAX_TOKENS)
-    """An answer is cut off at this length, in training and in evaluation."""
+    """An answer is cut off at this length. So it is in evaluation, unless `eval.max_new_tokens` is set."""
     temperature: float = Field(1.0, ge=MIN_TEMPERATURE, le=MAX_FLOAT)
     """The sampling temperature in training, which always samples from the whole distribution."""
     stop_strings: list[Text] = Field([], max_length=MAX_ENTRIES)
@@ -283,7 +409,9 @@ class EvalConfig(Section):
     every: int = Field(0, ge=0, le=MAX_COUNT)
     """The number of steps between evaluations. 0 evaluates only before and after training."""
     prompts: int = Field(500, ge=0, le=MAX_COUNT)
-    """How many of the first held-out rows to use. 0 never evaluates."""
+    """How many of the first held-out rows to use, of each named set. 0 never evaluates."""
+    max_new_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
+    """An answer is cut off at this length in evaluation. By default it is `rollout.max_new_tokens`."""
     samples: int = Field(1, ge=1, le=4096)
     """The number of answers to each prompt. With several, pass@k and the majority vote's accuracy are reported too."""
     temperature: float = Field(0.0, ge=0, le=MAX_FLOAT)

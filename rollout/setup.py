@@ -72,6 +72,8 @@ class ScorerSetup:
     """The tokenizer as JSON, which loads without transformers. It is None if the episodes bring their text."""
     steps: int
     max_new_tokens: int
+    eval_max_new_tokens: int | None = None
+    """An evaluation's limit, if it has its own."""
     compat: CompatConfig | None = None
     functions: tuple[UserCode, ...] = ()
     """The reward functions as the driver found them. If this is empty, the scorer reads `rewards.functions` itself."""

@@ -57,7 +57,7 @@ def paused_bytes(
     """Returns the memory in which a host's samplers keep the conversations that wait for their environments."""
     if not (samplers and workload.env and workload.env.has_turns):
         return 0
-    arch, new_tokens = workload.arch, workload.rollout.max_new_tokens
+    arch, new_tokens = workload.arch, workload.longest_answer
     # On the host, the keys and values are whole, however many devices a sampler has.
     shape = SamplerShape(
         arch, BYTES[dtype], 1, slots, workload.group_size, workload.longest_prompt, new_tokens, has_turns=True

@@ -168,7 +168,7 @@ def sampler_shape(workload: Workload, dtype: Dtype, devices: int, episodes: int)
         episodes=episodes,
         group_size=workload.group_size,
         longest_prompt=workload.longest_prompt,
-        max_new_tokens=workload.rollout.max_new_tokens,
+        max_new_tokens=workload.longest_answer,
         has_turns=bool(workload.env and workload.env.has_turns),
     )
 

@@ -37,6 +37,8 @@ class Workload:
     """An evaluation samples this many answers to each of its prompts, whatever the training batch is."""
     env: EnvConfig | None = None
     """It is None in a run that has no environment role."""
+    eval_new_tokens: int | None = None
+    """`eval.max_new_tokens`, if it is set and the run evaluates."""
 
     @property
     def trains(self) -> bool:
@@ -45,6 +47,13 @@ class Workload:
     @property
     def longest_episode(self) -> int:
         return self.longest_prompt + self.rollout.max_new_tokens
+
+    @property
+    def longest_answer(self) -> int:
+        """The most tokens that a sampler may be asked for. The learner never sees an evaluation's answers."""
+        if not self.trains:
+            return self.eval_new_tokens or self.rollout.max_new_tokens
+        return max(self.eval_new_tokens or 0, self.rollout.max_new_tokens)
 
     @property
     def longest_group(self) -> int:

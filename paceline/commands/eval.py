@@ -24,7 +24,7 @@ def evaluate(arguments: list[str], step: int | None) -> Metrics:
     config, run = _settings(arguments)
     if step is not None and not run:
         raise PacelineError("--step chooses among a run's checkpoints. Name the run's folder first, or leave it out.")
-    if not (config.eval.prompts and (config.data.eval or config.data.eval_fraction)):
+    if not config.evaluates:
         raise PacelineError("There are no rows to evaluate on. Set data.eval, and leave eval.prompts above 0.")
     version = run.checkpoint(step) if run else 0
     log.info(f"Evaluating step {version} of {run.path}" if run else f"Evaluating {config.model.name}")

@@ -2,13 +2,15 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import batched, groupby
+from itertools import batched, chain, groupby
 from typing import TYPE_CHECKING, Any
 
 from paceline.driver.data import check_columns
 from paceline.driver.inputs import scorer_setup
+from paceline.driver.named_sources import check_rewarded
 from paceline.recipe import load_config, names_a_recipe
 from paceline.settings.config import Config
 from policy.base.environment import keep_off_accelerators
@@ -17,7 +19,7 @@ from policy.base.errors import PacelineError
 from policy.files.source import find_model
 from policy.files.tokenizer import load_tokenizer
 from rollout.config import UNIT_TESTS
-from rollout.data.columns import PROMPT_COLUMNS, content_of, gold_of, how_to_give_gold, plain, reward_columns
+from rollout.data.columns import PROMPT_COLUMNS, content_of, gold_of, how_to_give_gold, plain, reward_columns, source_of
 from rollout.data.formats import Row
 from rollout.data.sources import open_source
 from rollout.data.tools import as_written
@@ -46,11 +48,15 @@ def score_file(file: str, arguments: list[str]) -> Iterator[dict[str, Any]]:
         raise PacelineError(f'{file} is empty. Write a line such as {{"completion": "So 4.", "answer": "4"}}.')
     if UNIT_TESTS in config.rewards.functions:
         check_installed(f"rewards.functions={UNIT_TESTS}")
+    config.rewards.check_sources()
+    check_rewarded(config, file, dict.fromkeys(map(source_of, rows)))
     config = _without_live_rewards(config)
     functions = config.rewards.parsed_functions
-    columns = dict.fromkeys(name for row in rows for name in _prompt_columns(config, row))
-    check_columns(config, functions, columns, file)
-    groups = _groups(config, rows, columns)
+    by_source: dict[str | None, dict[str, None]] = defaultdict(dict)
+    for row in rows:
+        by_source[source_of(row)] |= dict.fromkeys(_prompt_columns(config, row))
+    check_columns(config, functions, by_source, file)
+    groups = _groups(config, rows, dict.fromkeys(chain(*by_source.values())))
 
     setup = scorer_setup(config, None, functions)
     remaining_rows = iter(rows)
@@ -122,16 +128,18 @@ def _prompt(config: Config, row: Row, columns: dict[str, None]) -> Prompt:
     # Rewards get completions in the form that the prompt has, and the file shows which form they expect.
     if isinstance(_column(row, "completion"), list) and isinstance(content, str):
         content = [{"role": "user", "content": content}]
-    gold = gold_of(row, data, config.rewards)
-    if config.rewards.needs_gold and gold is None:
-        raise PacelineError(f"{row} has no final answer. {how_to_give_gold(config.rewards)}")
-    if UNIT_TESTS in config.rewards.functions:
+    source = source_of(row)
+    rewards = config.rewards.for_source(source)
+    gold = gold_of(row, data, rewards)
+    if rewards.needs_gold and gold is None:
+        raise PacelineError(f"{row} has no final answer. {how_to_give_gold(rewards)}")
+    if UNIT_TESTS in rewards.functions:
         try:
             check_row(_prompt_columns(config, row))
         except ValueError as error:
             raise PacelineError(f"{row}: {error}") from None
     text = content if isinstance(content, str) else ""
-    return Prompt((), text, content, gold, columns | _prompt_columns(config, row))
+    return Prompt((), text, content, gold, columns | _prompt_columns(config, row), source)
 
 
 def _prompt_columns(config: Config, row: Row) -> dict[str, Any]:

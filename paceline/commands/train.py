@@ -16,7 +16,7 @@ from paceline.settings.config import Config
 from policy.base.errors import DiskFull, GivenUp, PacelineError, is_full_disk
 
 if TYPE_CHECKING:
-    from paceline.driver.script_objects import Factory, Reward, Rows, ScriptObjects, Tool
+    from paceline.driver.script_objects import Factory, NamedRows, Reward, Rows, ScriptObjects, Tool
 
 log = logging.getLogger("paceline")
 
@@ -48,17 +48,17 @@ def train(
     *,
     rewards: "Reward | Sequence[Reward] | None" = None,
     reward_weights: Sequence[float] | None = None,
-    correctness: "Reward | None" = None,
-    dataset: "Rows | None" = None,
-    eval_dataset: "Rows | None" = None,
+    correctness: "Reward | Sequence[Reward] | None" = None,
+    dataset: "Rows | NamedRows | None" = None,
+    eval_dataset: "Rows | NamedRows | None" = None,
     tools: "Tool | Sequence[Tool] | None" = None,
     environment_factory: "Factory | None" = None,
 ) -> Result:
     """Trains to `config.steps`, from the run's last checkpoint if it has one. Bad input raises `PacelineError`.
 
     Each keyword replaces a setting. `rewards` are functions, or entries of `rewards.functions`, and `correctness` is
-    one of them. A data set is a `datasets.Dataset`, or any other finite iterable of dicts. `tools` and
-    `environment_factory` are as in TRL, and replace `env.tools` and `env.factory`.
+    one or several of them. A data set is a `datasets.Dataset`, or any other finite iterable of dicts. A dict of data
+    sets gives each a name. `tools` and `environment_factory` are as in TRL, and replace `env.tools` and `env.factory`.
 
     Ctrl-C and SIGTERM save the last finished step, and then raise `KeyboardInterrupt` and `SystemExit`.
     """

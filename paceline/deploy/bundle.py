@@ -17,6 +17,7 @@ from paceline.settings.yaml_files import as_yaml
 from policy.base.errors import PacelineError
 from policy.base.redaction import redact
 from policy.base.storage import is_remote
+from rollout.config import Sources
 from rollout.user_code import Kind, UserCode
 
 REQUIREMENTS = "paceline-requirements.txt"
@@ -99,8 +100,8 @@ class Bundle:
     def _take_named_files(self, config: Config) -> Config:
         """Adds the data and the code that the settings name, and returns the settings with their paths in the job."""
         data: dict[str, object] = {
-            "train": [self._take(source) for source in config.data.train],
-            "eval": [self._take(source) for source in config.data.eval],
+            "train": self._take_rows(config.data.train),
+            "eval": self._take_rows(config.data.eval),
         }
         if transform := config.data.parsed_transform:
             data["transform"] = str(self._take_code(transform))
@@ -116,6 +117,11 @@ class Bundle:
             "env": config.env.model_copy(update=env),
         }
         return config.model_copy(update=sections)
+
+    def _take_rows(self, sources: Sources) -> Sources:
+        if isinstance(sources, list):
+            return [self._take(place) for place in sources]
+        return {name: [self._take(place) for place in places] for name, places in sources.items()}
 
     def check_environments_can_read(self, code: UserCode) -> None:
         """Refuses a file that runs in the environment role, and lies where only the run's other pods can read it."""

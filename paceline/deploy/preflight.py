@@ -16,6 +16,7 @@ from cluster.manifests.options import Options
 from paceline.deploy.bundle import Bundle
 from paceline.driver.input_checks import CheckedInputs, check_inputs
 from paceline.driver.inputs import scorer_setup
+from paceline.driver.named_sources import trial_prompts
 from paceline.driver.script_objects import ScriptObjects
 from paceline.runs.folder import RunFolder
 from paceline.settings.config import Config
@@ -25,7 +26,7 @@ from policy.base.errors import PacelineError, Unreachable
 from rollout.config import UNIT_TESTS
 from rollout.rewards.functions import parameters_of, takes_environments
 from rollout.rewards.scorer import Scorer
-from rollout.rewards.trial import judge_trial, trial_group
+from rollout.rewards.trial import judge_trial, trial_groups
 from rollout.user_code import UserCode
 
 log = logging.getLogger("paceline")
@@ -100,15 +101,19 @@ def _runs_in_environments(config: Config, reward: UserCode) -> bool:
 def _try_rewards(config: Config, checked: CheckedInputs, functions: Sequence[UserCode], has_requirements: bool) -> None:
     """Calls each of the functions on a made-up answer, as a scorer would."""
     # Some functions may have been skipped, and then the weights no longer match them.
-    rewards = config.rewards.model_copy(update={"functions": list(map(str, functions)), "weights": None})
-    tokenizer = checked.tokenizer.backend_tokenizer.to_str()
-    setup = scorer_setup(config.model_copy(update={"rewards": rewards}), tokenizer, functions)
+    changes: dict[str, object] = {"functions": list(map(str, functions)), "weights": None}
     # Without data.train, an environment makes each prompt, and the one row that stands for them all is empty.
     train = checked.prompts.get("data.train") if config.data.train else None
-    prompt = train[0] if train else _made_up_prompt(functions)
+    if not train:
+        # A made-up row has no source, and stands for them all.
+        changes["sources"] = {}
+    rewards = config.rewards.model_copy(update=changes)
+    tokenizer = checked.tokenizer.backend_tokenizer.to_str()
+    setup = scorer_setup(config.model_copy(update={"rewards": rewards}), tokenizer, functions)
+    prompts = trial_prompts(checked.prompts) if train else [_made_up_prompt(functions)]
     with closing(Scorer(setup)) as scorer:
-        (scored,) = scorer.score([trial_group(prompt, tokenizer, config.env.has_turns)], step=0, at_once=1)
-    judge_trial(scored, real_row=bool(train), missing_packages=has_requirements)
+        for scored in scorer.score(trial_groups(prompts, tokenizer, config.env.has_turns), step=0, at_once=1):
+            judge_trial(scored, real_row=bool(train), missing_packages=has_requirements)
 
 
 def _made_up_prompt(functions: Sequence[UserCode]) -> Prompt:

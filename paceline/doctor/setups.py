@@ -65,7 +65,7 @@ def setups_for(config: Config, workload: Workload, plan: Plan) -> Setups:
         # Nothing ends an answer early, so each reaches the greatest length.
         stop_tokens=(),
         longest_prompt=prompt,
-        max_new_tokens=answer,
+        max_new_tokens=max(answer, workload.longest_answer),
         group_size=config.rl.group_size,
         concurrent_episodes=plan.sizes.concurrent_episodes,
         vllm_memory_fraction=plan.sizes.vllm_memory_fraction,

@@ -1,20 +1,29 @@
 """Turns the `data` settings into the prompts to train on and to evaluate on."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from copy import copy
 from functools import partial
 from itertools import chain, zip_longest
 from typing import Any
 
+from paceline.driver.named_sources import (
+    announce_held_out,
+    announce_training,
+    check_reward_sources,
+    check_rewarded,
+    check_weights,
+)
 from paceline.settings.config import Config
+from paceline.settings.keys import setting_of
 from policy.base.errors import PacelineError
 from policy.base.output import redacting
 from policy.base.redaction import excerpt, redact
 from rollout.data.chat import Chat, template_variables
+from rollout.data.columns import SOURCE_COLUMN
 from rollout.data.formats import Row
-from rollout.data.prompts import Prompts
+from rollout.data.prompts import Prompts, Spool, joined
 from rollout.data.reader import PromptReader
 from rollout.data.sources import numbered, open_source
 from rollout.rewards.functions import ENVIRONMENTS, check_arguments, check_keywords
@@ -27,60 +36,124 @@ SHOWN_CHARACTERS = 1000
 
 
 def sources(config: Config, training: bool = True) -> dict[str, list[str]]:
-    """Returns the sources that the run reads, by setting."""
+    """Returns the places that the run reads, by their key: a setting, or a named entry such as `data.train.math`."""
     data = config.data
     if config.eval.every and not (data.eval or data.eval_fraction):
         raise PacelineError(f"eval.every={config.eval.every} needs held-out rows. Set data.eval or data.eval_fraction.")
-    found = {}
+    settings = []
     if training or data.eval_fraction:
         if not data.train and (config.epochs or data.eval_fraction or not config.env.factory):
             raise PacelineError("data.train is not set. Add data.train=... to the command, or set it in a recipe.")
-        found["data.train"] = data.train
+        settings.append("data.train")
     if data.eval and config.eval.prompts:
-        found["data.eval"] = data.eval
-    return found
+        settings.append("data.eval")
+    return {_key(setting, name): places for setting in settings for name, places in data.places(setting).items()}
 
 
-def open_rows(config: Config, setting: str) -> Iterator[Row]:
-    """Returns the rows of all sources in `setting`, which is `data.train` or `data.eval`."""
+def _key(setting: str, name: str | None) -> str:
+    return f"{setting}.{name}" if name else setting
+
+
+def _setting_and_name(key: str) -> tuple[str, str | None]:
+    setting = setting_of(key)
+    return setting, key[len(setting) + 1 :] or None
+
+
+def open_rows(config: Config, key: str) -> Iterator[Row]:
+    """Returns the rows of all places that `sources` gives for the key."""
     data = config.data
-    if setting == "data.train" and not data.train:
+    setting, name = _setting_and_name(key)
+    places = data.places(setting)[name]
+    if setting == "data.train" and not places:
         # The environment makes each task by itself, from its seed.
         return numbered([{}], "a run without data.train")
     if setting == "data.train":
-        return chain(*[open_source(setting, source, data.subset, data.train_split) for source in data.train])
-    opened = [open_source(setting, source, data.subset, data.eval_split) for source in data.eval]
+        return chain(*[open_source(setting, place, data.subset, data.train_split) for place in places])
+    opened = [open_source(setting, place, data.subset, data.eval_split) for place in places]
     # Held-out sources are interleaved, so that the first `eval.prompts` rows have some of each.
     return (row for row in chain.from_iterable(zip_longest(*opened)) if row is not None)
 
 
 def read_prompts(
-    config: Config, rows: dict[str, Iterator[Row]], chat: Chat, functions: Sequence[UserCode]
+    config: Config, rows: dict[str, Iterator[Row]], chat: Chat, functions: Sequence[UserCode], training: bool = True
 ) -> dict[str, Prompts]:
-    """Checks each setting's rows, also against the reward `functions`, and returns its prompts under the same key."""
-    data = config.data
-    with redacting() if data.parsed_transform else nullcontext():
-        found = {setting: _read_setting(config, setting, rows[setting], chat, functions) for setting in rows}
-    train = found.get("data.train")
-    if not train:
-        return found
+    """Checks the rows, also against the reward `functions`, and returns the prompts of `data.train` and `data.eval`.
 
-    if data.eval_fraction:
-        train, rest = train.hold_out(data.eval_fraction)
-        log.info(f"data.eval_fraction holds out {len(rest):,} prompts, and leaves {len(train):,} rows to train on")
+    `rows` has the keys that `sources` gives. A setting is left out if any of its keys is missing.
+    """
+    data = config.data
+    parts: dict[str, dict[str, Prompts]] = {}
+    with redacting() if data.parsed_transform else nullcontext():
+        for setting in ("data.train", "data.eval"):
+            keys = [_key(setting, name) for name in data.places(setting)]
+            if all(key in rows for key in keys):
+                spool = Spool()
+                parts[setting] = {key: _read_key(config, key, rows[key], chat, spool) for key in keys}
+    found = {setting: joined(list(of_setting.values())) for setting, of_setting in parts.items()}
+    if training:
+        _check_names(config, found)
+    for setting, prompts in found.items():
+        if data.train or setting == "data.eval":
+            check_rewarded(config, setting, prompts.counts)
+        check_columns(config, functions, prompts.sources, setting)
+
+    if "data.train" in found and data.eval_fraction:
+        found["data.train"], rest = _hold_out(parts["data.train"], data.eval_fraction)
         if config.eval.prompts:
-            found["data.eval"] = rest.where(slice(config.eval.prompts))
-    if data.max_rows and data.max_rows < len(train):
-        train = train.random_subset(data.max_rows, config.seed)
-        log.info(f"data.max_rows keeps {len(train):,} rows")
-    found["data.train"] = train
+            found["data.eval"] = rest.first_of_each_source(config.eval.prompts)
+    if "data.train" in found:
+        found["data.train"] = _rows_to_draw(config, found["data.train"])
+        if training:
+            announce_training(config, found["data.train"])
     if held_out := found.get("data.eval"):
-        overlap = held_out.count_in(train)
-        log.log(
-            logging.WARNING if overlap else logging.INFO,
-            f"{overlap:,} of the {len(held_out):,} held-out prompts are also in data.train",
-        )
+        announce_held_out(config, held_out)
+        if train := found.get("data.train"):
+            overlap = held_out.count_in(train)
+            log.log(
+                logging.WARNING if overlap else logging.INFO,
+                f"{overlap:,} of the {len(held_out):,} held-out prompts are also in data.train",
+            )
     return found
+
+
+def _check_names(config: Config, found: dict[str, Prompts]) -> None:
+    """Checks the names in `rewards.sources`, unless rows that were not read may have other names."""
+    names: set[str] = set()
+    for setting in ("data.train", "data.eval"):
+        places = config.data.places(setting)
+        if setting in found:
+            names.update(found[setting].names)
+        elif places.get(None):
+            return
+        names.update(filter(None, places))
+    check_reward_sources(config, names)
+
+
+def _hold_out(parts: dict[str, Prompts], fraction: float) -> tuple[Prompts, Prompts]:
+    """Returns the prompts to train on, and those held out. Each key's rows give up the same fraction."""
+    kept, rests = zip(*(prompts.hold_out(fraction, key) for key, prompts in parts.items()), strict=True)
+    rest = joined(rests)
+    # Two sources may have a prompt in common, which only one of them holds out.
+    train = joined(kept).without(rest)
+    log.info(f"data.eval_fraction holds out {len(rest):,} prompts, and leaves {len(train):,} rows to train on")
+    return train, rest
+
+
+def _rows_to_draw(config: Config, train: Prompts) -> Prompts:
+    """Leaves out the sources whose weight is 0, and the rows beyond `data.max_rows`."""
+    data = config.data
+    check_weights(config, train)
+    if data.weights:
+        train = train.of_source(*filter(data.weight_of, train.names))
+    if not (data.max_rows and data.max_rows < len(train)):
+        return train
+    subset = train.random_subset(data.max_rows, config.seed)
+    if data.weights and (lost := sorted(set(train.names) - set(subset.names))):
+        raise PacelineError(
+            f"data.max_rows={data.max_rows} leaves no row of {lost[0]}. Raise it, or set data.weights.{lost[0]}=0."
+        )
+    log.info(f"data.max_rows keeps {len(subset):,} rows")
+    return subset
 
 
 def show_first_prompt(prompts: dict[str, Prompts]) -> None:
@@ -90,41 +163,58 @@ def show_first_prompt(prompts: dict[str, Prompts]) -> None:
     log.info(f"The first prompt: {_shortened(text)!r}")
 
 
-def check_columns(config: Config, functions: Sequence[UserCode], columns: Collection[str], setting: str) -> None:
-    """Refuses a reward function that needs a column which the rows of `setting` lack."""
+def check_columns(
+    config: Config, functions: Sequence[UserCode], columns: Mapping[str | None, Collection[str]], setting: str
+) -> None:
+    """Refuses a reward function that needs a column which the rows of `setting` lack. `columns` is by source."""
     if config.compat.module:
         # Another trainer's wrapper adds arguments of its own.
         return
-    if config.env.factory:
-        columns = [*columns, ENVIRONMENTS]
+    live = [ENVIRONMENTS] if config.env.factory else []
+    keywords = config.rewards.kwargs
+    of_any_source = list(dict.fromkeys(chain(*columns.values())))
     for code in functions:
-        check_arguments(code, columns, setting, config.rewards.kwargs)
+        if code.name not in config.rewards.sources:
+            check_arguments(code, [*of_any_source, *live], setting, keywords)
+            continue
+        for source in columns:
+            if config.rewards.applies(code.name, source):
+                check_arguments(code, [*columns[source], *live], f"the source {source} in {setting}", keywords)
     # `manifests` skips a function that this machine cannot import, and that one may take the keyword.
     if len(functions) == len(config.rewards.functions):
-        check_keywords(functions, config.rewards.kwargs)
+        check_keywords(functions, keywords)
 
 
-def _read_setting(
-    config: Config, setting: str, rows: Iterator[Row], chat: Chat, functions: Sequence[UserCode]
-) -> Prompts:
+def _read_key(config: Config, key: str, rows: Iterator[Row], chat: Chat, spool: Spool) -> Prompts:
+    setting, name = _setting_and_name(key)
     if transform := config.data.parsed_transform:
-        rows = _transformed(config, transform, setting, rows, chat)
+        rows = _transformed(config, transform, key, _with_source_column(rows, name), chat)
     limit = config.eval.prompts if setting == "data.eval" else None
-    prompts = PromptReader(setting, chat, config.data, config.rewards, bool(config.env.factory)).read(rows, limit)
-    check_columns(config, functions, prompts.columns, setting)
+    reader = PromptReader(key, chat, config.data, config.rewards, bool(config.env.factory), name=name, spool=spool)
+    prompts = reader.read(_with_source_column(rows, name), limit)
     if not config.data.drop_duplicates:
         return prompts
     unique = prompts.without_duplicates()
     if dropped := len(prompts) - len(unique):
-        log.info(f"{setting}: dropped the {dropped:,} duplicates")
+        log.info(f"{key}: dropped the {dropped:,} duplicates")
     return unique
 
 
-def _transformed(config: Config, transform: UserCode, setting: str, rows: Iterator[Row], chat: Chat) -> Iterator[Row]:
+def _with_source_column(rows: Iterator[Row], name: str | None) -> Iterator[Row]:
+    """Gives a named source's rows that name as their `data_source`, so that a transform or a reward can see it."""
+    for row in rows:
+        if name and row.columns.get(SOURCE_COLUMN) is None:
+            yield row._replace(columns=row.columns | {SOURCE_COLUMN: name})
+        else:
+            yield row
+
+
+def _transformed(config: Config, transform: UserCode, key: str, rows: Iterator[Row], chat: Chat) -> Iterator[Row]:
     """Yields the rows as `data.transform` returns them, without those that it drops."""
     tokenizer: Any = copy(chat.tokenizer)
     tokenizer.apply_chat_template = partial(tokenizer.apply_chat_template, **template_variables(config.data))
-    function = config.compat.wrap("transform", transform.load(), tokenizer=tokenizer, held_out=setting == "data.eval")
+    held_out = setting_of(key) == "data.eval"
+    function = config.compat.wrap("transform", transform.load(), tokenizer=tokenizer, held_out=held_out)
     dropped = 0
     for row in rows:
         try:
@@ -140,7 +230,7 @@ def _transformed(config: Config, transform: UserCode, setting: str, rows: Iterat
             shown = excerpt(columns, 60)
             raise PacelineError(f"{row}: data.transform={transform} returned {shown}. Return a dict, or None.")
     if dropped:
-        log.warning(f"{setting}: data.transform dropped {dropped:,} rows.")
+        log.warning(f"{key}: data.transform dropped {dropped:,} rows.")
 
 
 def _shortened(text: str) -> str:

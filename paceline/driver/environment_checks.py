@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from paceline.driver.script_objects import ScriptObjects
 from paceline.settings.config import Config
-from policy.base.episodes import Episode, Failure, Prompt
+from policy.base.episodes import Episode, Failure, Group, Prompt
 from policy.base.errors import PacelineError, Unreachable
 from rollout.config import UNIT_TESTS
 from rollout.data.tools import Tools
@@ -17,7 +17,7 @@ from rollout.environments.player import Player
 from rollout.environments.processes import EpisodeProcesses, NoReply, StillComputing
 from rollout.environments.setup import EnvironmentSetup
 from rollout.rewards.functions import takes_environments
-from rollout.rewards.trial import NETWORK_ERRORS, is_excused, judge_trial, trial_group
+from rollout.rewards.trial import NETWORK_ERRORS, is_excused, judge_trial, trial_groups
 from rollout.sandbox.pool import check_installed
 from rollout.setup import Order, Sampling
 from rollout.user_code import UserCode
@@ -68,19 +68,31 @@ def check_environments(config: Config, objects: ScriptObjects, rewards: Sequence
     return CheckedEnvironments(code, kinds)
 
 
-def try_environment(setup: EnvironmentSetup, prompt: Prompt, missing_packages: bool = False) -> None:
-    """Plays one episode on a made-up answer, which resets an environment and calls the rewards that need it."""
+def try_environment(setup: EnvironmentSetup, prompts: Sequence[Prompt], missing_packages: bool = False) -> None:
+    """Plays each prompt once on a made-up answer, which resets an environment and calls the rewards that need it."""
     if not setup.code.factory:
         return
-    turn = trial_group(prompt, setup.tokenizer).episodes[0]
     once = replace(
         setup,
         env=setup.env.model_copy(update={"max_turns": 1, "retries": 0}),
         rewards=setup.rewards.model_copy(update={"retries": 0, "functions": []}),
     )
-    order = Order(0, prompt, 1, Sampling(len(turn.tokens) + 1, 1.0), seed=(0,))
     with closing(Player(once)) as player:
-        group = asyncio.run(player.play(order, _SameTurn(turn), step=0))
+        for group in asyncio.run(_play_each(player, prompts, setup.tokenizer)):
+            _judge_episode(group, missing_packages)
+
+
+async def _play_each(player: Player, prompts: Sequence[Prompt], tokenizer: str) -> list[Group]:
+    groups = []
+    for trial in trial_groups(prompts, tokenizer):
+        turn = trial.episodes[0]
+        order = Order(0, trial.prompt, 1, Sampling(len(turn.tokens) + 1, 1.0), seed=(0,))
+        groups.append(await player.play(order, _SameTurn(turn), step=0))
+    return groups
+
+
+def _judge_episode(group: Group, missing_packages: bool) -> None:
+    row = f"the first row of {group.prompt.source}" if group.prompt.source else "the first row"
     for failure in group.failures:
         if failure.kind != "environment":
             judge_trial(group, real_row=True, missing_packages=missing_packages)
@@ -88,7 +100,7 @@ def try_environment(setup: EnvironmentSetup, prompt: Prompt, missing_packages: b
             log.warning(f"env.factory is unchecked. In a trial episode, {failure.function} failed: {failure.summary}")
         else:
             raise PacelineError(
-                f"env.factory: {failure.function} failed in a trial episode on the first row: {failure.summary}"
+                f"env.factory: {failure.function} failed in a trial episode on {row}: {failure.summary}"
             )
 
 
@@ -127,10 +139,9 @@ def _check_rewards(config: Config, kinds: Kinds) -> None:
         )
     if twice := set(own) & set(names):
         raise PacelineError(f"An environment and a reward function are both named {min(twice)}. Rename one.")
-    correctness = config.rewards.correctness
-    if correctness not in (None, *names, *own):
+    if unknown := [name for name in config.rewards.chosen_correctness if name not in (*names, *own)]:
         choices = " or ".join(dict.fromkeys(names + own))
-        raise PacelineError(f"rewards.correctness={correctness} names no reward. Use {choices}.")
+        raise PacelineError(f"rewards.correctness={unknown[0]} names no reward. Use {choices}.")
 
 
 def _announce(kinds: Kinds) -> None:

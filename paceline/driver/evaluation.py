@@ -36,4 +36,4 @@ async def measure(inputs: Inputs, plan: Plan, checkpoints: str | None, version: 
     except Lost as lost:
         raise PacelineError(f"{lost} Run the command again.") from None
     watch.check_batch(collected.groups)
-    return finite(evaluation_metrics(collected.groups, config.rewards.correctness_name))
+    return finite(evaluation_metrics(collected.groups, config.rewards))

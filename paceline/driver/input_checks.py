@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 from cluster.hosts.connect import for_actors
 from paceline.driver.data import open_rows, read_prompts, show_first_prompt, sources
 from paceline.driver.environment_checks import CheckedEnvironments, check_environments, try_environment
+from paceline.driver.named_sources import trial_prompts
 from paceline.driver.planning import workload_for
 from paceline.driver.script_objects import ScriptObjects
 from paceline.settings.config import Config
@@ -87,12 +88,12 @@ def check_inputs(
     chat = Chat(tokenizer, config.data, environments.offered if environments and config.env.has_turns else None)
     stops = stop_tokens(model, tokenizer) if model else ()
     dialect = _dialect(config, chat, stops) if model and chat.offered else None
-    prompts = read_prompts(config, rows, chat, functions)
+    prompts = read_prompts(config, rows, chat, functions, training)
     if not (model and prompts):
         return CheckedInputs(functions, model, tokenizer, prompts)
 
     show_first_prompt(prompts)
-    longest = _longest_prompt(config, model.architecture, max(table.longest for table in prompts.values()))
+    longest = _longest_prompt(config, model.architecture, max(table.longest for table in prompts.values()), training)
     if dialect:
         stops = tuple(sorted({*stops, *dialect.extra_stop_tokens}))
     setup = None
@@ -111,7 +112,7 @@ def check_inputs(
             eval_samples=config.eval.samples,
             open_episodes=max(workload_for(config, model.architecture, longest).open_episodes, config.eval.samples),
         )
-        try_environment(setup, next(iter(prompts.values()))[0], missing_packages)
+        try_environment(setup, trial_prompts(prompts), missing_packages)
     return CheckedInputs(functions, model, tokenizer, prompts, setup, stops, longest)
 
 
@@ -154,12 +155,12 @@ def _open_sources(
 ) -> dict[str, Iterator[Row]]:
     rows = {}
     transform = config.data.parsed_transform
-    for setting, names in sources(config, training).items():
-        paths = [*names, transform.place] if transform else names
-        if setting in objects.rows:
-            rows[setting] = numbered(objects.rows[setting], "the data set")
-        elif opened := try_load(setting, paths, partial(open_rows, config, setting)):
-            rows[setting] = opened
+    for key, places in sources(config, training).items():
+        paths = [*places, transform.place] if transform else places
+        if key in objects.rows:
+            rows[key] = numbered(objects.rows[key], "the data set")
+        elif opened := try_load(key, paths, partial(open_rows, config, key)):
+            rows[key] = opened
     return rows
 
 
@@ -198,13 +199,14 @@ def _stand_in_tokenizer() -> "PreTrainedTokenizerBase":
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
 
 
-def _longest_prompt(config: Config, arch: Architecture, longest_prompt: int) -> int:
+def _longest_prompt(config: Config, arch: Architecture, longest_prompt: int, training: bool) -> int:
     """Returns the length of prompt that engines and learner must have room for, given the longest among the rows."""
-    if longest_prompt + config.rollout.max_new_tokens > arch.context:
+    setting, answer = config.longest_answer(training)
+    if longest_prompt + answer > arch.context:
         raise PacelineError(
-            f"The longest prompt ({longest_prompt} tokens) and rollout.max_new_tokens={config.rollout.max_new_tokens} "
-            f"exceed the model's context of {arch.context}. Lower rollout.max_new_tokens or data.max_prompt_tokens."
+            f"The longest prompt ({longest_prompt} tokens) and {setting}={answer} exceed the model's context of "
+            f"{arch.context}. Lower {setting} or data.max_prompt_tokens."
         )
     if config.env.factory:
-        return min(config.data.max_prompt_tokens, arch.context - config.rollout.max_new_tokens)
+        return min(config.data.max_prompt_tokens, arch.context - answer)
     return longest_prompt

@@ -8,14 +8,17 @@ from actors.ledger import Ticket
 from cluster.hosts.connect import for_actors
 from learner.config import RLConfig
 from paceline.driver.input_checks import CheckedInputs, check_inputs
+from paceline.driver.named_sources import trial_prompts
 from paceline.driver.script_objects import ScriptObjects
 from paceline.metrics.wandb import check_wandb
 from paceline.runs.folder import Origin
 from paceline.runs.identity import code_digest, environment_digests, model_digest, prompts_digest
 from paceline.settings.config import Config
+from policy.base.episodes import Prompt
 from policy.base.random_streams import Stream
 from policy.files.source import ModelSource
 from policy.parameters import elements
+from rollout.data.mixture import Mixture
 from rollout.data.prompts import Prompts
 from rollout.environments.kinds import EnvironmentCode
 from rollout.environments.rewards import names_given_here
@@ -41,6 +44,10 @@ class Inputs:
     origin: Origin
     longest_prompt: int
     environment_setup: EnvironmentSetup | None = None
+    mixture: Mixture | None = None
+    """It draws the prompts of `train` in a run with `data.weights`."""
+    trial_prompts: Sequence[Prompt] = ()
+    """The prompts on which start-up tries the rewards."""
 
     @property
     def longest_episode(self) -> int:
@@ -54,7 +61,7 @@ class Inputs:
 
     def _training_order(self, number: int, draw: int) -> Order:
         config = self.config
-        prompt = self.train.for_ticket(number, config.seed, draw)
+        prompt = (self.mixture or self.train).for_ticket(number, config.seed, draw)
         sampling = Sampling(config.rollout.max_new_tokens, config.rollout.temperature)
         seed: tuple[int, ...] = (config.seed, Stream.TRAINING_ANSWERS, number)
         if draw:
@@ -64,9 +71,7 @@ class Inputs:
     def _evaluation_order(self, number: int) -> Order:
         assert self.held_out
         config = self.config
-        sampling = Sampling(
-            config.rollout.max_new_tokens, config.eval.temperature, config.eval.top_k, config.eval.top_p
-        )
+        sampling = Sampling(config.eval_new_tokens, config.eval.temperature, config.eval.top_k, config.eval.top_p)
         # Every version gets the same random numbers, so that a difference between two evaluations is the model's.
         seed = (config.seed, Stream.EVALUATION_ANSWERS, number)
         return Order(number, self.held_out[number], config.eval.samples, sampling, seed)
@@ -82,6 +87,7 @@ def scorer_setup(
         tokenizer=tokenizer,
         steps=config.steps,
         max_new_tokens=config.rollout.max_new_tokens,
+        eval_max_new_tokens=config.eval.max_new_tokens,
         compat=config.compat,
         functions=tuple(functions),
         has_async=any(is_async(code) for code in functions if code.name not in elsewhere),
@@ -115,7 +121,15 @@ def load_inputs(
         origin=_origin(config, model, train, checked),
         longest_prompt=checked.longest_prompt,
         environment_setup=checked.environments and _for_environment_actors(checked.environments, config.steps),
+        mixture=_mixture(config, train) if training else None,
+        trial_prompts=trial_prompts(checked.prompts),
     )
+
+
+def _mixture(config: Config, train: Prompts) -> Mixture | None:
+    if not config.data.weights:
+        return None
+    return Mixture(train, {name: config.data.weight_of(name) for name in train.names})
 
 
 def _with_path_for_actors(code: UserCode) -> UserCode:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from cluster.hosts.connect import autoscaled, connect, has_cluster
 from cluster.plan.hardware import declared_hardware
@@ -14,11 +14,11 @@ from paceline.driver.recorder import Outputs
 from paceline.driver.script_objects import ScriptObjects
 from paceline.driver.signals import exit_for
 from paceline.driver.watchdog import Watchdog
+from paceline.metrics.figures import Metrics
 from paceline.metrics.formatting import duration, figure
-from paceline.runs.folder import RunFolder
 from paceline.settings.config import Config
 from policy.base.corrections import collecting_corrections
-from policy.base.metric_names import EVAL_PREFIX, Metric
+from policy.base.metric_names import EVAL_PREFIX, Metric, figures_of_set, separate_sets
 
 log = logging.getLogger("paceline")
 
@@ -66,7 +66,7 @@ def launch(
         exit_for(stopped_by)
 
     # An earlier command may have evaluated on other rows, so the figures of a resumed run are not compared.
-    change = "" if start else _held_out_change(config, folder)
+    change = "" if start else _held_out_changes(folder.metrics)
     log.info(f"Finished in {duration(time.monotonic() - began)}.{change}")
 
 
@@ -79,9 +79,18 @@ def _fetch_weights(inputs: Inputs, start: int) -> None:
         model.tensors()
 
 
-def _held_out_change(config: Config, folder: RunFolder) -> str:
-    name = Metric.EVAL_ACCURACY if config.rewards.correctness_name else Metric.EVAL_REWARD
-    figures = [figure(row[name], ".3f") for row in folder.metrics if name in row]
-    if not figures:
+def _held_out_changes(rows: Sequence[Metrics]) -> str:
+    """Says how the whole evaluation has changed from first to last, and how each of several held-out sets has."""
+    evaluations = [row for row in rows if Metric.EVAL_PROMPTS in row]
+    if not evaluations:
         return ""
-    return f" Held-out {name.removeprefix(EVAL_PREFIX)}: {figures[0]} → {figures[-1]}."
+    first, last = evaluations[0], evaluations[-1]
+    lines = [f" Held-out {_change(first, last)}."]
+    for name in separate_sets(last):
+        lines.append(f"  {name}, {_change(figures_of_set(first, name), figures_of_set(last, name))}")
+    return "\n".join(lines)
+
+
+def _change(first: Metrics, last: Metrics) -> str:
+    name = Metric.EVAL_ACCURACY if Metric.EVAL_ACCURACY in last else Metric.EVAL_REWARD
+    return f"{name.removeprefix(EVAL_PREFIX)}: {figure(first.get(name), '.3f')} → {figure(last.get(name), '.3f')}"

@@ -34,16 +34,22 @@ WARNED_SPEEDUP = 2
 def workload_for(config: Config, arch: Architecture, longest_prompt: int) -> Workload:
     env = config.env if config.has_environments else None
     sections = config.model, config.cluster, config.rl, config.learner, config.rollout
-    return Workload(arch, longest_prompt, *sections, env=env)
+    return Workload(
+        arch,
+        longest_prompt,
+        *sections,
+        env=env,
+        eval_new_tokens=config.eval.max_new_tokens if config.evaluates else None,
+    )
 
 
 def paper_workload(config: Config) -> Workload:
     """Returns the workload with the longest prompt that the settings allow. It reads no data."""
     arch = find_architecture(config.model.name)
     check_lora_targets(arch, config.model.lora)
-    most = config.rollout.max_new_tokens
+    setting, most = config.longest_answer()
     if most >= arch.context:
-        raise PacelineError(f"rollout.max_new_tokens={most} fills the model's context of {arch.context}. Lower it.")
+        raise PacelineError(f"{setting}={most} fills the model's context of {arch.context}. Lower it.")
     return workload_for(config, arch, min(config.data.max_prompt_tokens, arch.context - most))
 
 

@@ -140,7 +140,7 @@ class Recorder:
 
     async def evaluation(self, version: int, collected: Collected) -> None:
         self.reward_watch.check_batch(collected.groups)
-        row = finite(evaluation_metrics(collected.groups, self._config.rewards.correctness_name))
+        row = finite(evaluation_metrics(collected.groups, self._config.rewards))
         log.info(f"eval at step {version}  {evaluation_line(row)}")
         for warning in self._warnings.add(version, row):
             log.warning(warning)

@@ -25,7 +25,7 @@ from paceline.driver.signals import forwarding_signals
 from paceline.driver.status import status_of
 from paceline.driver.watchdog import Watchdog
 from paceline.metrics.utilisation import FlopsMeter, forward_passes
-from rollout.rewards.trial import judge_trial, trial_group
+from rollout.rewards.trial import judge_trial, trial_groups
 
 log = logging.getLogger("paceline")
 
@@ -132,11 +132,11 @@ class Driver:
         """Calls the rewards once on the cluster, so that a broken one shows before any accelerator is paid for."""
         if self._plan.current.chip.platform == "cpu":
             return
-        trial = trial_group(self._inputs.train[0], self._inputs.tokenizer, self._config.env.has_turns)
+        trials = trial_groups(self._inputs.trial_prompts, self._inputs.tokenizer, self._config.env.has_turns)
         hang_s = self._config.cluster.hang_s
-        scored = await score_once(self._runtime, self._inputs.scorer_setup, trial, hang_s)
-        # Without data.train, an environment makes each prompt, and the trial's is empty.
-        judge_trial(scored, real_row=bool(self._config.data.train))
+        for scored in await score_once(self._runtime, self._inputs.scorer_setup, trials, hang_s):
+            # Without data.train, an environment makes each prompt, and the trial's is empty.
+            judge_trial(scored, real_row=bool(self._config.data.train or scored.prompt.source))
 
     def _is_moving(self) -> bool:
         return self._attempt is None or self._attempt.is_moving()

@@ -18,6 +18,7 @@ type Reward = str | Callable[..., Any]
 type Tool = str | Callable[..., Any]
 type Factory = str | Callable[[], Any] | Mapping[str, Callable[[], Any]]
 type Rows = Iterable[Mapping[str, Any]]
+type NamedRows = dict[str, Rows]
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class ScriptObjects:
     functions: tuple[UserCode, ...] = ()
     """The script's own rewards, tools and factory, each with its pickle."""
     rows: dict[str, Rows] = field(default_factory=dict)
-    """The script's data sets, by the setting that each replaces."""
+    """The script's data sets, by the key of the setting, or of the named entry, that each replaces."""
 
     def fill_in(self, code: UserCode) -> UserCode:
         """Returns the script's record for a `python:NAME` of the settings, and any other record as it is."""
@@ -39,14 +40,13 @@ def take_objects(
     config: Config,
     rewards: Reward | Sequence[Reward] | None,
     weights: Sequence[float] | None,
-    correctness: Reward | None,
-    rows: Mapping[str, Rows | None],
+    correctness: Reward | Sequence[Reward] | None,
+    rows: Mapping[str, Rows | NamedRows | None],
     tools: Tool | Sequence[Tool] | None = None,
     factory: Factory | None = None,
 ) -> tuple[Config, ScriptObjects]:
     """Returns the settings with `train`'s keyword arguments applied, and the objects that those settings now name."""
-    data_sets = {setting: data_set for setting, data_set in rows.items() if data_set is not None}
-    changes = _data_settings(data_sets)
+    changes, data_sets = _take_data_sets(rows)
 
     listed = [rewards] if isinstance(rewards, str) or callable(rewards) else list(rewards or [])
     records = _with_distinct_names([_record_for(reward) for reward in listed])
@@ -55,8 +55,9 @@ def take_objects(
     if weights is not None:
         changes["rewards.weights"] = list(weights)
     if correctness:
-        chosen = records[listed.index(correctness)] if correctness in listed else _record_for(correctness)
-        changes["rewards.correctness"] = chosen.name
+        judges = [correctness] if isinstance(correctness, str) or callable(correctness) else correctness
+        chosen = [records[listed.index(judge)] if judge in listed else _record_for(judge) for judge in judges]
+        changes["rewards.correctness"] = ",".join(code.name for code in chosen)
 
     own: list[tuple[UserCode, Any]] = [
         (replace(code, content=_pickled(reward), description=describe_function(reward)), reward)
@@ -97,19 +98,38 @@ def _with_one_pickle_for_episodes(own: list[tuple[UserCode, Any]]) -> tuple[User
     return tuple(records)
 
 
-def _data_settings(data_sets: Mapping[str, Rows]) -> dict[str, Any]:
-    """Returns the settings that the script's data sets replace, with their new values."""
+def _take_data_sets(rows: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Rows]]:
+    """Returns the settings that the script's data sets replace, with their new values, and the data sets by key."""
+    entry = f"{OBJECT_PREFIX}dataset"
     changes: dict[str, Any] = {}
-    for setting, data_set in data_sets.items():
-        if isinstance(data_set, str | Mapping):
+    data_sets = {}
+    for setting, given in rows.items():
+        if _are_named_rows(given):
+            changes[setting] = dict.fromkeys(given, entry)
+            data_sets |= {f"{setting}.{name}": data_set for name, data_set in given.items()}
+        elif isinstance(given, str | Mapping):
             raise PacelineError(
-                f"A {type(data_set).__name__} cannot be the rows of {setting}. "
-                "Pass one split, such as dataset['train']; names go in the settings."
+                f"This {type(given).__name__} cannot be the rows of {setting}. Pass one split, such as "
+                "dataset['train'], or a plain dict that maps each source's name to one. Paths go in the settings."
             )
-        changes[setting] = f"{OBJECT_PREFIX}dataset"
-    if "data.eval" in data_sets:
+        elif given is not None:
+            changes[setting] = entry
+            data_sets[setting] = given
+    if "data.eval" in changes:
         changes["data.eval_fraction"] = 0
-    return changes
+    return changes, data_sets
+
+
+def _are_named_rows(given: Any) -> bool:
+    """Tells a dict of sources from one of columns, and from one of splits, whose test rows are not for training."""
+    if type(given) is not dict or not given or "train" in given:
+        return False
+    for rows in given.values():
+        if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
+            return False
+        if isinstance(rows, Sequence) and rows and not isinstance(rows[0], Mapping):
+            return False
+    return True
 
 
 def _record_for(reward: Reward) -> UserCode:

@@ -38,7 +38,7 @@ def training_setups(inputs: Inputs, plan: Plan, checkpoints: str, start: int, at
 def evaluation_setups(inputs: Inputs, plan: Plan, checkpoints: str | None, version: int) -> Setups:
     """The learner only loads the weights of that version, and passes them on to the samplers."""
     learner = _weights_only_setup(inputs, plan, checkpoints, version)
-    sampler = replace(_sampler_setup(inputs, plan, attempt=0), group_size=inputs.config.eval.samples)
+    sampler = replace(_sampler_setup(inputs, plan, attempt=0, training=False), group_size=inputs.config.eval.samples)
     return Setups(learner, sampler, inputs.scorer_setup, inputs.environment_setup)
 
 
@@ -54,15 +54,16 @@ def _weights_only_setup(inputs: Inputs, plan: Plan, checkpoints: str | None, ver
     )
 
 
-def _sampler_setup(inputs: Inputs, plan: Plan, attempt: int) -> SamplerSetup:
+def _sampler_setup(inputs: Inputs, plan: Plan, attempt: int, training: bool = True) -> SamplerSetup:
     config = inputs.config
+    _, longest_answer = config.longest_answer(training)
     return SamplerSetup(
         engine=plan.engine,
         model=inputs.model,
         dtype=plan.dtype,
         stop_tokens=inputs.stop_tokens,
         longest_prompt=inputs.longest_prompt,
-        max_new_tokens=config.rollout.max_new_tokens,
+        max_new_tokens=longest_answer,
         group_size=config.rl.group_size,
         concurrent_episodes=plan.sizes.concurrent_episodes,
         vllm_memory_fraction=plan.sizes.vllm_memory_fraction,

@@ -8,6 +8,7 @@ from statistics import NormalDist, fmean
 
 from policy.base.episodes import Episode, Group
 from policy.base.metric_names import PASS_AT_PREFIX, Metric
+from rollout.config import RewardsConfig
 from rollout.rewards.answers import final_answers, marked_answers, rational
 from rollout.rewards.json_reward import json_answer
 
@@ -17,15 +18,33 @@ LONGEST_NUMBER = 100
 """Only this many characters of an answer are read as a number."""
 
 
-def accuracy(groups: Sequence[Group], correctness: str) -> dict[str, float | None]:
+def was_scored_by(group: Group, function: str) -> bool:
+    """Returns whether a reward gave one of the group's answers a score, or would have had to but for a failure.
+
+    A reward that gives None to all of a prompt's answers does not apply to that prompt.
+    """
+    if any(episode.rewards.get(function) is not None for episode in group.episodes):
+        return True
+    if any(failure.function == function or failure.kind == "environment" for failure in group.failures):
+        return True
+    # In an environment, the rewards after one that has failed are not called.
+    return all(episode.failed and episode.messages for episode in group.episodes)
+
+
+def judge_of(group: Group, rewards: RewardsConfig) -> str | None:
+    """Returns the name of the reward that says which of the group's answers are right, or None if none does."""
+    return next((name for name in rewards.correctness_for(group.prompt.source) if was_scored_by(group, name)), None)
+
+
+def accuracy(judged: Sequence[tuple[Group, str]]) -> dict[str, float | None]:
     """Returns the accuracy with its interval and, if each prompt has several answers, pass@k and the majority's.
 
-    An answer is right if the reward function named `correctness` scored it 1.
+    Each group comes with the name of its judge. An answer is right if that reward scored it 1.
     """
-    right = [[episode.rewards[correctness] == 1 for episode in group.episodes] for group in groups]
+    right = [[episode.rewards[judge] == 1 for episode in group.episodes] for group, judge in judged]
     mean = fmean(map(fmean, right))
     # The sample's size is the number of prompts, because the answers to one prompt are not independent.
-    low, high = wilson(mean, len(groups))
+    low, high = wilson(mean, len(judged))
     row: dict[str, float | None] = {
         Metric.EVAL_ACCURACY: mean,
         Metric.EVAL_ACCURACY_LOW: low,
@@ -36,23 +55,26 @@ def accuracy(groups: Sequence[Group], correctness: str) -> dict[str, float | Non
         powers_of_two = {2**exponent for exponent in range(samples.bit_length())}
         for k in sorted(powers_of_two | {samples}):
             row[f"{PASS_AT_PREFIX}{k}"] = fmean(pass_at(k, samples, sum(of_prompt)) for of_prompt in right)
-        row[Metric.EVAL_MAJORITY] = fmean(_majority(group, correctness) for group in groups)
+        row[Metric.EVAL_MAJORITY] = fmean(_majority(group, judge) for group, judge in judged)
     return row
 
 
-def format_rate(groups: Sequence[Group]) -> float:
-    """Returns the share of answers that are in the right format.
+def format_rate(groups: Sequence[Group], rewards: RewardsConfig) -> float:
+    """Returns the share of answers that are in the right format."""
+    return fmean(_is_well_formed(one, group.prompt.source, rewards) for group in groups for one in group.episodes)
 
-    A reward whose name begins with `format` decides that, if the run has one. Otherwise an answer must be JSON under
-    the `json` reward, and must mark its final answer under any other.
+
+def _is_well_formed(episode: Episode, source: str | None, rewards: RewardsConfig) -> bool:
+    """A reward whose name begins with `format` decides, if one applies to the source.
+
+    Otherwise an answer must be JSON under the `json` reward, and must mark its final answer under any other.
     """
-    episodes = [episode for group in groups for episode in group.episodes]
-    name = min((name for name in episodes[0].rewards if name.startswith("format")), default=None)
-    if name:
-        return fmean(episode.rewards[name] == 1 for episode in episodes)
-    if "json" in episodes[0].rewards:
-        return fmean(json_answer(episode.text, episode.is_unfinished) is not None for episode in episodes)
-    return fmean(any(marked_answers(episode.text, episode.is_unfinished)) for episode in episodes)
+    names = [name for name in episode.rewards if rewards.applies(name, source)]
+    if name := min((name for name in names if name.startswith("format")), default=None):
+        return episode.rewards[name] == 1
+    if "json" in names:
+        return json_answer(episode.text, episode.is_unfinished) is not None
+    return any(marked_answers(episode.text, episode.is_unfinished))
 
 
 def wilson(accuracy: float, count: int) -> tuple[float, float]:

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from paceline.metrics.accuracy import accuracy, format_rate
+from paceline.metrics.accuracy import accuracy, format_rate, judge_of
 from policy.base.episodes import Episode, Group
-from policy.base.metric_names import LOGGED_PREFIX, REWARD_FUNCTION_PREFIX, Metric, in_evaluation
+from policy.base.metric_names import LOGGED_PREFIX, REWARD_FUNCTION_PREFIX, Metric, in_evaluation, of_source
 from policy.base.redaction import known_secrets
+from rollout.config import RewardsConfig
 
 type Metrics = dict[str, float | None]
 
@@ -32,8 +33,9 @@ def reward_metrics(groups: Sequence[Group]) -> Metrics:
         row[f"{LOGGED_PREFIX}{name}"] = fmean(values)
     played = _played_out(groups)
     row[Metric.GENERATED_TOKENS] = sum(episode.sampled_length for episode in played)
-    row[Metric.TOKENS_PER_EPISODE] = fmean(episode.sampled_length for episode in played)
-    row[Metric.CUT_OFF] = fmean(episode.finish == "length" for episode in played)
+    # All of one held-out set's episodes may have ended in a fault.
+    row[Metric.TOKENS_PER_EPISODE] = _mean(episode.sampled_length for episode in played)
+    row[Metric.CUT_OFF] = _mean(episode.finish == "length" for episode in played)
     return row | _turn_metrics(groups)
 
 
@@ -60,12 +62,29 @@ def step_metrics(step: int, groups: Sequence[Group], advantages: Sequence[Sequen
     episodes = _played_out(groups)
     total_logprob = sum(sum(episode.logprobs) for episode in episodes)
     tokens = sum(episode.sampled_length for episode in episodes)
-    return reward_metrics(groups) | {
-        Metric.ZERO_VARIANCE: fmean(not any(of_group) for of_group in advantages),
-        # Tokens are drawn from the whole distribution, so this is an unbiased estimate.
-        Metric.ENTROPY: -total_logprob / tokens,
-        Metric.MAX_LAG: max(step - 1 - episode.version for episode in episodes),
-    }
+    return (
+        reward_metrics(groups)
+        | {
+            Metric.ZERO_VARIANCE: fmean(not any(of_group) for of_group in advantages),
+            # Tokens are drawn from the whole distribution, so this is an unbiased estimate.
+            Metric.ENTROPY: -total_logprob / tokens,
+            Metric.MAX_LAG: max(step - 1 - episode.version for episode in episodes),
+        }
+        | _source_metrics(groups)
+    )
+
+
+def _source_metrics(groups: Sequence[Group]) -> Metrics:
+    """Returns the metrics of each named source that has a prompt in the step."""
+    row: Metrics = {}
+    for source, own in _by_source(groups).items():
+        row[of_source(Metric.REWARD, source)] = _mean(episode.reward for episode in _episodes(own))
+        row[of_source(Metric.ZERO_VARIANCE, source)] = fmean(map(_has_equal_rewards, own))
+    return row
+
+
+def _has_equal_rewards(group: Group) -> bool:
+    return len({episode.reward for episode in group.episodes if episode.tokens} - {None}) < 2
 
 
 def draw_metrics(groups: Sequence[Group]) -> Metrics:
@@ -76,17 +95,28 @@ def draw_metrics(groups: Sequence[Group]) -> Metrics:
     }
 
 
-def evaluation_metrics(groups: Sequence[Group], correctness: str | None) -> Metrics:
-    """Returns an evaluation's metrics. They include accuracy if `correctness` names the reward that judges it."""
+def evaluation_metrics(groups: Sequence[Group], rewards: RewardsConfig) -> Metrics:
+    """Returns an evaluation's metrics: those of all its prompts together, and then those of each named set."""
+    row = _held_out_metrics(groups, rewards)
+    for source, own in _by_source(groups).items():
+        others = [function for function in rewards.sources if not rewards.applies(function, source)]
+        left_out = {in_evaluation(REWARD_FUNCTION_PREFIX + function) for function in others}
+        figures = _held_out_metrics(own, rewards)
+        row |= {of_source(name, source): value for name, value in figures.items() if name not in left_out}
+    return row
+
+
+def _held_out_metrics(groups: Sequence[Group], rewards: RewardsConfig) -> Metrics:
+    """They include the accuracy of the prompts that a correctness reward applies to, if there are any."""
     row = {in_evaluation(name): value for name, value in reward_metrics(groups).items()}
-    row[Metric.EVAL_FORMAT_RATE] = format_rate(groups)
+    row[Metric.EVAL_FORMAT_RATE] = format_rate(groups, rewards)
     row[Metric.EVAL_PROMPTS] = len(groups)
-    if correctness:
-        judged = [group for group in groups if _is_judged(group, correctness)]
+    if rewards.correctness_names:
+        judged = [(group, judge) for group in groups if (judge := judge_of(group, rewards))]
         if len(judged) < len(groups):
             row[Metric.EVAL_UNJUDGED] = len(groups) - len(judged)
         if judged:
-            row |= accuracy(judged, correctness)
+            row |= accuracy(judged)
     return row
 
 
@@ -125,9 +155,13 @@ def episode_records(groups: Sequence[Group], advantages: Sequence[Sequence[float
     ]
 
 
-def _is_judged(group: Group, correctness: str) -> bool:
-    """A reward that gives None to all of a prompt's answers, without having failed, does not apply to that prompt."""
-    return any(episode.failed or episode.rewards[correctness] is not None for episode in group.episodes)
+def _by_source(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """Returns the groups of each named source, in the order of the names."""
+    by_source = defaultdict(list)
+    for group in groups:
+        if group.prompt.source:
+            by_source[group.prompt.source].append(group)
+    return dict(sorted(by_source.items()))
 
 
 def _episodes(groups: Sequence[Group]) -> list[Episode]:

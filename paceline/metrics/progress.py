@@ -11,12 +11,24 @@ from rich.progress import Progress as Bar
 
 from paceline.metrics.figures import Metrics
 from paceline.metrics.formatting import duration, figure
-from policy.base.metric_names import EVAL_PREFIX, PASS_AT_PREFIX, REWARD_FUNCTION_PREFIX, Metric, in_evaluation
+from policy.base.metric_names import (
+    EVAL_PREFIX,
+    PASS_AT_PREFIX,
+    REWARD_FUNCTION_PREFIX,
+    Metric,
+    figures_of_set,
+    in_evaluation,
+    of_source,
+    separate_sets,
+    training_sources,
+)
 
 log = logging.getLogger("paceline")
 
 RECENT_STEPS = 10
 """The time that is left is estimated from this many of the latest steps."""
+SHOWN_SOURCES = 6
+"""A step's line shows each source's reward, unless the run has more sources than this."""
 
 
 class Progress:
@@ -26,6 +38,7 @@ class Progress:
         self.recent: deque[Metrics] = deque(maxlen=RECENT_STEPS)
         self.activity: str | None = "starting"
         self._status = "first step"
+        self._sources: set[str] = set()
         self._on_terminal = sys.stdout.isatty()
         self._bar = Bar(
             SpinnerColumn(),
@@ -58,7 +71,7 @@ class Progress:
         """Moves the bar to a finished step, and logs the step's line. On a terminal only the log file gets the line."""
         self.done = step
         self.recent.append(row)
-        reward = f"reward {figure(row[Metric.REWARD], '.3f')}"
+        reward = f"reward {figure(row[Metric.REWARD], '.3f')}{self._rewards_by_source(row)}"
         left = f"{duration(self.left_s or 0)} left"
         self._status = f"{reward}  {left}"
         self._bar.update(self._task, completed=step, description=self._status)
@@ -78,13 +91,27 @@ class Progress:
         parts.append(left)
         log.log(logging.DEBUG if self._on_terminal else logging.INFO, "  ".join(parts))
 
+    def _rewards_by_source(self, row: Metrics) -> str:
+        sources = training_sources(row)
+        self._sources.update(sources)
+        if not (sources and 1 < len(self._sources) <= SHOWN_SOURCES):
+            return ""
+        rewards = (f"{source} {figure(row[of_source(Metric.REWARD, source)], '.3f')}" for source in sources)
+        return f" ({', '.join(rewards)})"
+
     def close(self) -> None:
         if self._on_terminal:
             self._bar.stop()
 
 
 def evaluation_line(row: Metrics) -> str:
-    """Returns the one line that sums up an evaluation."""
+    """Returns the line that sums up an evaluation. With several held-out sets, a line for each one follows."""
+    lines = [_figures_line(row)]
+    lines += [f"  {name}: {_figures_line(figures_of_set(row, name))}" for name in separate_sets(row)]
+    return "\n".join(lines)
+
+
+def _figures_line(row: Metrics) -> str:
 
     def labelled(name: str) -> str:
         label = name.removeprefix(EVAL_PREFIX).removeprefix(REWARD_FUNCTION_PREFIX)
@@ -106,5 +133,5 @@ def evaluation_line(row: Metrics) -> str:
         parts.append(labelled(Metric.EVAL_FORMAT_RATE))
     parts.append(f"on {row[Metric.EVAL_PROMPTS]} held-out prompts")
     if Metric.EVAL_UNJUDGED in row:
-        parts.append(f"({row[Metric.EVAL_UNJUDGED]} left out of the accuracy, since its reward gave them None)")
+        parts.append(f"({row[Metric.EVAL_UNJUDGED]} left out of the accuracy, since no correctness reward applies)")
     return "  ".join(parts)

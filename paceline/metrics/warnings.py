@@ -3,11 +3,12 @@
 The log and the report both take their warnings from here, so they always agree.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from policy.base.metric_names import Metric, in_evaluation
+from policy.base.metric_names import Metric, figures_of_set, in_evaluation, of_source, separate_sets, training_sources
 
 type Row = dict[str, Any]
 type Rows = Sequence[Row]
@@ -25,6 +26,8 @@ IDLE_SHARE = 0.1
 """A role counts as idle if it works for less than this share of a step."""
 SHORTEST_IDLE_STEP_S = 1
 """No role counts as idle in steps that are shorter than this."""
+SOURCE_STEPS = 20
+"""One source teaches nothing if its groups had no variance in this many of its steps. A step may have only one."""
 
 
 class Check(NamedTuple):
@@ -41,8 +44,10 @@ class RunWarnings:
         """`steps` is the run's length. A run too short for a check's window is judged on the steps that it had."""
         self._longest_window = max(FEW_STEPS, steps)
         self._steps: list[Row] = []
-        self._best_evaluation: Row | None = None
-        self._steps_before_best = 0
+        self._best: dict[str | None, tuple[Row, int]] = {}
+        """The best evaluation so far and the number of steps before it, for each held-out set and, under None, all."""
+        self._steps_without_variance: dict[str, int] = defaultdict(int)
+        """For each source, the number of its latest steps in which none of its groups had any variance."""
         self.found: dict[str, str] = {}
         """The warnings so far, by their kind. Each kind is given only once."""
 
@@ -56,31 +61,57 @@ class RunWarnings:
                 window = min(check.window, self._longest_window)
                 if len(self._steps) >= window:
                     seen[kind] = check.find(self._steps[:FEW_STEPS], self._steps[-window:])
+            seen["idle source"] = self._idle_source(row)
         seen["timeouts"] = _timeouts(row)
         seen["slow calls"] = _slow_calls(row)
-        if row.get(Metric.EVAL_ACCURACY) is not None:
-            seen["gamed reward"] = self._gamed_reward(row)
+        evaluations: dict[str | None, Row] = {None: row}
+        evaluations |= {name: figures_of_set(row, name) for name in separate_sets(row)}
+        for name, evaluation in evaluations.items():
+            if evaluation.get(Metric.EVAL_ACCURACY) is not None:
+                kind = "worse set" if name else "gamed reward"
+                seen[kind] = self._fallen_accuracy(evaluation, name) or seen.get(kind)
         new = {kind: f"At step {step}: {text}" for kind, text in seen.items() if text and kind not in self.found}
         self.found |= new
         return list(new.values())
 
-    def _gamed_reward(self, evaluation: Row) -> str | None:
+    def _fallen_accuracy(self, evaluation: Row, held_out_set: str | None) -> str | None:
         """Warns if the reward has risen since the best evaluation so far, while held-out accuracy has fallen."""
-        best, accuracy = self._best_evaluation, evaluation[Metric.EVAL_ACCURACY]
-        if best is None or accuracy >= best[Metric.EVAL_ACCURACY]:
-            self._best_evaluation = evaluation
-            self._steps_before_best = len(self._steps)
+        accuracy = evaluation[Metric.EVAL_ACCURACY]
+        best, steps_before_best = self._best.get(held_out_set, (evaluation, 0))
+        if accuracy >= best[Metric.EVAL_ACCURACY]:
+            self._best[held_out_set] = evaluation, len(self._steps)
             return None
-        since_best = self._steps[max(0, self._steps_before_best - 1) :]
+        since_best = self._steps[max(0, steps_before_best - 1) :]
         reward_then = _mean(since_best[:FEW_STEPS], Metric.REWARD)
         reward_now = _mean(self._steps[-FEW_STEPS:], Metric.REWARD)
-        if reward_now > reward_then and _is_clearly_worse(evaluation, best):
+        if not (reward_now > reward_then and _is_clearly_worse(evaluation, best)):
+            return None
+        rose = f"the reward rose from {reward_then:.2f} to {reward_now:.2f}"
+        fell = f"fell from {best[Metric.EVAL_ACCURACY]:.2f} to {accuracy:.2f}"
+        if held_out_set:
             return (
-                f"the reward rose from {reward_then:.2f} to {reward_now:.2f} while held-out accuracy fell from "
-                f"{best[Metric.EVAL_ACCURACY]:.2f} to {accuracy:.2f}. The model is probably gaming a "
-                "reward. Read its answers, and mend rewards.functions or rewards.weights, or raise rl.kl_weight."
+                f"{rose} while the accuracy on {held_out_set} {fell}. The model may be giving up that task for "
+                "another, or gaming a reward. Read its answers, and change data.weights or raise rl.kl_weight."
             )
-        return None
+        return (
+            f"{rose} while held-out accuracy {fell}. The model is probably gaming a reward. Read its answers, and "
+            "mend rewards.functions or rewards.weights, or raise rl.kl_weight."
+        )
+
+    def _idle_source(self, row: Row) -> str | None:
+        """Warns of a source that teaches nothing, which the others would hide in the whole step's figures."""
+        counts = self._steps_without_variance
+        for source in training_sources(row):
+            has_variance = row.get(of_source(Metric.ZERO_VARIANCE, source), 0) < 1
+            counts[source] = 0 if has_variance else counts[source] + 1
+        idle = [source for source, steps in counts.items() if steps >= SOURCE_STEPS]
+        if not idle or all(counts.values()):
+            return None
+        return (
+            f"no group of {idle[0]} had any reward variance in its last {counts[idle[0]]} steps, so that source "
+            "teaches nothing. It may be too hard or too easy, or its rewards may give None or not find the answer: "
+            "try them with `paceline score`. Or lower its share in data.weights."
+        )
 
 
 def _is_clearly_worse(evaluation: Row, best: Row) -> bool:

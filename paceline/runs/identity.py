@@ -51,6 +51,7 @@ BY_VALUE = (
     *(key for key in SETTINGS if key.startswith(("data.", "rl.", "optimizer.")) and key not in BY_CONTENT + FREE),
     "rewards.weights",
     "rewards.kwargs",
+    "rewards.sources",
     "rewards.marked_only",
     "rewards.format_pattern",
     "rewards.length_buffer",

@@ -89,9 +89,11 @@ class Config(Section):
         if not (self.rewards.functions or env.factory):
             raise PacelineError("rewards.functions is empty. Name a reward, or an env.factory that gives one.")
         # Whether an environment gives a reward, and under which name, is known only once it has been loaded.
-        names, correctness = self.rewards.names, self.rewards.correctness
-        if not env.factory and correctness not in (None, *names):
-            raise PacelineError(f"rewards.correctness={correctness} names no function. Use {' or '.join(names)}.")
+        names = self.rewards.names
+        unknown = [name for name in self.rewards.chosen_correctness if name not in names]
+        if unknown and not env.factory:
+            raise PacelineError(f"rewards.correctness={unknown[0]} names no function. Use {' or '.join(names)}.")
+        self.rewards.check_sources()
         idle = [f"env.{name}" for name, value in env if value != EnvConfig.model_fields[name].default]
         # Episodes of one turn keep to any limit. TRL's settings may have one whether or not the script has tools.
         idle = [key for key in idle if key != "env.max_turns"]
@@ -107,6 +109,22 @@ class Config(Section):
     def has_environments(self) -> bool:
         """Whether episodes run in the environment role."""
         return self.env.has_turns or UNIT_TESTS in self.rewards.functions
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval.prompts and (self.data.eval or self.data.eval_fraction))
+
+    @property
+    def eval_new_tokens(self) -> int:
+        """The length at which an evaluation's answers are cut off."""
+        return self.eval.max_new_tokens or self.rollout.max_new_tokens
+
+    def longest_answer(self, training: bool = True) -> tuple[str, int]:
+        """Returns the setting that limits the longest answer which a sampler may be asked for, and its value."""
+        own_limit = self.eval.max_new_tokens if self.evaluates else None
+        if own_limit and (own_limit > self.rollout.max_new_tokens or not training):
+            return "eval.max_new_tokens", own_limit
+        return "rollout.max_new_tokens", self.rollout.max_new_tokens
 
     @model_validator(mode="after")
     def _traces_steps_that_come(self) -> Self:

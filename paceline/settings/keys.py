@@ -57,10 +57,12 @@ def _holds_text(kind: Any) -> bool:
 
 
 SETTINGS = dict(_fields(Config))
-TEXT_SETTINGS = {key for key, field in SETTINGS.items() if _holds_text(field.annotation)}
+TEXT_SETTINGS = {key for key, field in SETTINGS.items() if _holds_text(field.annotation)} | {"rewards.sources"}
 GROUPS = {key.partition(".")[0] for key in SETTINGS if "." in key}
 MAPPINGS = tuple(f"{key}." for key, field in SETTINGS.items() if isinstance(field.default, dict))
 """The prefixes of the settings that hold a mapping, under which a user may set any entry."""
+BY_NAME = "data.train", "data.eval", "data.weights", "rewards.sources"
+"""These settings map names to values. In a key, all that follows one of them is a single name, even if it has dots."""
 
 
 def config_from(values: dict[str, Any]) -> Config:
@@ -70,13 +72,18 @@ def config_from(values: dict[str, Any]) -> Config:
 
 def is_setting(key: str) -> bool:
     """Returns whether the key names a setting, or an entry of a setting that holds a mapping."""
-    return key in SETTINGS or key.startswith(MAPPINGS)
+    return setting_of(key) in SETTINGS or key.startswith(MAPPINGS)
+
+
+def setting_of(key: str) -> str:
+    """Returns `data.train` for `data.train.math`, and likewise for all of `BY_NAME`. Any other key stays as it is."""
+    return next((setting for setting in BY_NAME if key.startswith(f"{setting}.")), key)
 
 
 def takes_text(path: tuple[str, ...]) -> bool:
     """Returns whether the keys, such as `("model", "name")`, lead to a setting that holds text."""
     # No setting's name is long, and joining very long keys for each of many values would be slow.
-    return sum(map(len, path)) <= LONGEST_KEY and ".".join(path) in TEXT_SETTINGS
+    return setting_of(".".join(part[:LONGEST_KEY] for part in path)) in TEXT_SETTINGS
 
 
 def flatten(tree: dict[str, Any]) -> dict[str, Any]:
@@ -102,6 +109,8 @@ def check_keys(values: dict[str, Any], file: str | None = None) -> dict[str, Any
             key = RENAMED[key]
         if objection := objection_to(key, value, file):
             raise PacelineError(one_line(objection))
+        if (setting := setting_of(key)) != key and not isinstance(values.get(setting), dict | None):
+            raise PacelineError(one_line(f"{key} would replace {setting}, which is set too. Give each source a name."))
         if isinstance(value, bool) and not _accepts_bool(key):
             # YAML reads `yes` as True, which pydantic would accept as the number 1.
             value = str(value)
@@ -124,7 +133,7 @@ def objection_to(key: str, value: Any, file: str | None = None) -> str | None:
     # The saved config.yaml has a level for each part of the key, and must stay readable.
     if not _fits_in(value, levels=MAX_DEPTH - 1 - key.count(".")):
         return f"{'.'.join(key.split('.')[:2])}{where} {TOO_DEEP}. Simplify it."
-    if objection := objection_to_place(key, value):
+    if objection := objection_to_place(setting_of(key), value):
         return f"{key}{where} {objection}"
     return None
 
@@ -138,6 +147,7 @@ def _fits_in(value: Any, levels: int) -> bool:
 
 
 def _accepts_bool(key: str) -> bool:
+    key = setting_of(key)
     if key not in SETTINGS:
         # An entry of a mapping may have any type.
         return True
@@ -184,7 +194,7 @@ def _as_tree(values: dict[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {group: {} for group in GROUPS}
     # Shorter keys go first, so that a mapping is in place before single entries are added to it.
     for key in sorted(values, key=lambda key: key.count(".")):
-        *parents, name = key.split(".")
+        *parents, name = key.split(".", 2 if setting_of(key) in BY_NAME else -1)
         branch = tree
         for parent in parents:
             if not isinstance(branch.get(parent), dict):
@@ -200,6 +210,8 @@ def _explain(error: ValidationError) -> dict[str, str]:
     for fault in error.errors(include_url=False):
         place = fault["loc"]
         key = ".".join(map(str, place[: 2 if place and place[0] in GROUPS else 1]))
+        if key in ("data.weights", "rewards.sources"):
+            key = ".".join(map(str, place[:3]))
         faults.setdefault(key, []).append(fault)
     return {key: _explain_setting(key, own) for key, own in faults.items()}
 

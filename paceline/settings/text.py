@@ -20,6 +20,8 @@ def objection_to_place(key: str, value: Any) -> str | None:
     """Returns why a setting's value cannot name a place, as the end of a sentence, or None if it may."""
     if key not in PLACES:
         return None
+    if isinstance(value, dict):
+        return next(filter(None, (objection_to_place(key, places) for places in value.values())), None)
     for name in map(str, value if isinstance(value, list) else [value]):
         if VARIABLE.search(name):
             return "holds '${', but settings are not expanded. Write the value itself."

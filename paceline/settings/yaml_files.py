@@ -196,7 +196,8 @@ def _choose_types(value: Any, path: tuple[str, ...], takes_text: TakesText) -> A
     for key, inner in value.items():
         scalar = key if isinstance(key, _Scalar) else _Scalar(str(key), key)
         # The outermost keys name settings, so they are text. Deeper ones may be a user's own numbers.
-        copy[scalar.value if path else scalar.text] = _choose_types(inner, (*path, scalar.text), takes_text)
+        is_text = not path or takes_text(path)
+        copy[scalar.text if is_text else scalar.value] = _choose_types(inner, (*path, scalar.text), takes_text)
     return copy
 
 

@@ -137,6 +137,12 @@ def held_out_sets(names: Iterable[str]) -> list[str]:
     return _sources_with(Metric.EVAL_PROMPTS, names)
 
 
+def separate_sets(row: Mapping[str, object]) -> list[str]:
+    """Returns an evaluation's named sets, unless its only one is the whole evaluation and so has the same figures."""
+    whole = row.get(Metric.EVAL_PROMPTS)
+    return [name for name in held_out_sets(row) if row[of_source(Metric.EVAL_PROMPTS, name)] != whole]
+
+
 def figures_of_set[T](row: Mapping[str, T], source: str) -> dict[str, T]:
     """Returns one held-out set's figures, under the names that a whole evaluation's have."""
     prefix = of_source(EVAL_PREFIX, source)

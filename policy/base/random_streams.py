@@ -18,3 +18,5 @@ class Stream(IntEnum):
     REDRAWN_ANSWERS = 5
     ROW_SUBSET = 6
     """The rows that `data.max_rows` keeps."""
+    SOURCE_SHUFFLE = 7
+    """The order of a source's rows in one of its epochs, in a run with `data.weights`."""

@@ -1,5 +1,6 @@
 """Finds the prompt and the answer among a row's columns. It looks at each row anew, so sources may differ in layout."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,6 +11,7 @@ import numpy as np
 from policy.base.corrections import note_correction
 from policy.base.episodes import Content
 from policy.base.errors import PacelineError
+from policy.base.metric_names import can_name_a_source
 from rollout.config import PLACEHOLDER, DataConfig, RewardsConfig
 from rollout.data.formats import Row
 from rollout.data.gold import check_spreadsheet_number, is_stand_in, out_of_list
@@ -24,6 +26,11 @@ NO_PROMPT: Content = [{"role": "user", "content": ""}]
 """The content of a row whose environment is to write the whole prompt."""
 LONGEST_TEXT = 2_000_000
 """A prompt or a worked solution of more characters than this is dropped unread."""
+SOURCE_COLUMN = "data_source"
+"""As in verl, this column names a row's source."""
+LONGEST_SOURCE_NAME = 200
+SHOWN_ANSWER = 2000
+"""The episode files keep this many characters of a row's answer."""
 
 
 @lru_cache(maxsize=4096)
@@ -80,6 +87,27 @@ def answer_of(row: Row, config: DataConfig) -> Any:
     """Returns the value of the row's answer column. verl keeps it in a map, under `ground_truth`."""
     answer = _find(row, config.answer_column, ANSWER_COLUMNS, "data.answer_column")
     return answer.get("ground_truth", answer) if isinstance(answer, dict) else answer
+
+
+def answer_as_text(row: Row, config: DataConfig) -> str | None:
+    """Returns the row's answer for people to read, or None if it has none."""
+    try:
+        answer = answer_of(row, config)
+        if answer is None:
+            return None
+        text = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
+    except (PacelineError, TypeError, ValueError):
+        # No reward needs this text, so a row without the column, or with a value that JSON cannot hold, is no error.
+        return None
+    return text[:SHOWN_ANSWER].encode(errors="replace").decode()
+
+
+def source_of(row: Row) -> str | None:
+    """Returns the row's `data_source`, if it has one that can be a part of a metric's name."""
+    value = row.columns.get(SOURCE_COLUMN)
+    name = str(value).strip() if isinstance(value, str | int) else ""
+    is_usable = 0 < len(name) <= LONGEST_SOURCE_NAME and name.isprintable() and can_name_a_source(name)
+    return name if is_usable else None
 
 
 def gold_of(row: Row, config: DataConfig, rewards: RewardsConfig, setting: str = "data.train") -> str | None:

@@ -1,12 +1,13 @@
 """The prompts of a run, and which one a ticket gets. They lie in a temporary file, and are tokenised when asked for."""
 
+import hashlib
 import os
 import pickle
 import tempfile
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -17,10 +18,11 @@ from policy.base.random_streams import Stream
 from rollout.data.chat import Chat
 from rollout.data.formats import Row
 
-INDEX = np.dtype([("start", "i8"), ("size", "i8"), ("key", "u8"), ("tokens", "i4")])
+INDEX = np.dtype([("start", "i8"), ("size", "i8"), ("key", "u8"), ("tokens", "i4"), ("source", "i2")])
 """All that memory holds of a prompt.
 
-`start` and `size` locate it in the file, `key` is a hash of its content, and `tokens` is its length.
+`start` and `size` locate it in the file, `key` is a hash of its content, and `tokens` is its length. `source` is
+the position of its source in `Prompts.sources`.
 """
 
 
@@ -33,10 +35,10 @@ class Spool:
         self._size = 0
         weakref.finalize(self, self._file.close)
 
-    def write(self, content: Content, gold: str | None, row: Row) -> tuple[int, int]:
+    def write(self, content: Content, gold: str | None, answer: str | None, row: Row) -> tuple[int, int]:
         """Appends a row, and returns its start and its size in the file."""
         start = self._size
-        record = pickle.dumps((content, gold, *row))
+        record = pickle.dumps((content, gold, answer, *row))
         try:
             while self._size < start + len(record):
                 self._size += self._file.write(record[self._size - start :])
@@ -47,9 +49,9 @@ class Spool:
             ) from None
         return start, self._size - start
 
-    def read(self, start: int, size: int) -> tuple[Content, str | None, Row]:
-        content, gold, *row = pickle.loads(os.pread(self._file.fileno(), size, start))
-        return content, gold, Row(*row)
+    def read(self, start: int, size: int) -> tuple[Content, str | None, str | None, Row]:
+        content, gold, answer, *row = pickle.loads(os.pread(self._file.fileno(), size, start))
+        return content, gold, answer, Row(*row)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +59,8 @@ class Prompts(Sequence[Prompt]):
     chat: Chat
     spool: Spool
     entries: np.ndarray = field(repr=False)
-    columns: list[str]
-    """The names of the columns that reward functions get. A row that lacks one has None there."""
+    sources: dict[str | None, list[str]]
+    """The names of the columns that each source's rows have for reward functions. Unnamed rows are under None."""
     digest: str
     """A digest of the prompts and their other columns, in order."""
 
@@ -66,11 +68,28 @@ class Prompts(Sequence[Prompt]):
         return len(self.entries)
 
     def __getitem__(self, position: int) -> Prompt:  # type: ignore[override]
-        start, size, _, _ = self.entries[position].item()
-        content, gold, row = self.spool.read(start, size)
+        start, size, _, _, source = self.entries[position].item()
+        content, gold, answer, row = self.spool.read(start, size)
         text = self.chat.render(content, row)
         (tokens,) = self.chat.encode([content], [text])
-        return Prompt(tokens, text, content, gold, dict.fromkeys(self.columns) | row.columns, answer=gold)
+        columns = dict.fromkeys(self.columns) | row.columns
+        return Prompt(tokens, text, content, gold, columns, list(self.sources)[source], answer)
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The names of the columns that reward functions get. A row that lacks one has None there."""
+        return list(dict.fromkeys(column for columns in self.sources.values() for column in columns))
+
+    @cached_property
+    def counts(self) -> dict[str | None, int]:
+        """The number of prompts of each source that has any."""
+        counts = np.bincount(self.entries["source"], minlength=len(self.sources)).tolist()
+        return {source: count for source, count in zip(self.sources, counts, strict=True) if count}
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the sources that have any prompts, sorted."""
+        return sorted(source for source in self.counts if source is not None)
 
     @property
     def longest(self) -> int:
@@ -94,11 +113,26 @@ class Prompts(Sequence[Prompt]):
         """Returns the prompts that a mask, an array of positions or a slice selects."""
         return replace(self, entries=self.entries[chosen])
 
+    def of_source(self, *sources: str | None) -> Self:
+        """Returns the prompts of these sources."""
+        numbers = [number for number, source in enumerate(self.sources) if source in sources]
+        return self.where(np.isin(self.entries["source"], numbers))
+
+    def first_of_each_source(self, count: int) -> Self:
+        chosen = np.zeros(len(self), bool)
+        for number in range(len(self.sources)):
+            chosen[np.flatnonzero(self.entries["source"] == number)[:count]] = True
+        return self.where(chosen)
+
+    def without(self, other: "Prompts") -> Self:
+        """Returns the prompts that are not also in `other`."""
+        return self.where(~np.isin(self.entries["key"], other.entries["key"]))
+
     def without_duplicates(self) -> Self:
         _, first = np.unique(self.entries["key"], return_index=True)
         return self.where(np.sort(first))
 
-    def hold_out(self, fraction: float) -> tuple[Self, Self]:
+    def hold_out(self, fraction: float, setting: str = "data.train") -> tuple[Self, Self]:
         """Splits the prompts into those to train on and those held out.
 
         Their hashes decide, so neither the seed nor the order counts, and no copy of a held-out prompt is trained on.
@@ -107,8 +141,8 @@ class Prompts(Sequence[Prompt]):
         count = round(fraction * len(keys))
         if not 0 < count < len(keys):
             raise PacelineError(
-                f"data.eval_fraction={fraction:g} of {len(keys)} different prompts is {count}, which leaves none to "
-                f"{'train' if count else 'evaluate'} on. Change it, or add rows."
+                f"data.eval_fraction={fraction:g} of {len(keys)} different prompts in {setting} is {count}, which "
+                f"leaves none to {'train' if count else 'evaluate'} on. Change it, or add rows."
             )
         return self.where(self.entries["key"] >= keys[count]), self.where(first[:count])
 
@@ -119,6 +153,20 @@ class Prompts(Sequence[Prompt]):
     def count_in(self, other: "Prompts") -> int:
         """Returns how many of these prompts are also in `other`."""
         return int(np.isin(self.entries["key"], other.entries["key"]).sum())
+
+
+def joined(parts: Sequence[Prompts]) -> Prompts:
+    """Returns the prompts of all parts, in order. The parts share their spool, and no source is in two of them."""
+    if len(parts) == 1:
+        return parts[0]
+    sources: dict[str | None, list[str]] = {}
+    entries = []
+    for part in parts:
+        entries.append(part.entries.copy())
+        entries[-1]["source"] += len(sources)
+        sources |= part.sources
+    digest = hashlib.sha256(" ".join(part.digest for part in parts).encode()).hexdigest()
+    return replace(parts[0], entries=np.concatenate(entries), sources=sources, digest=digest)
 
 
 @lru_cache(maxsize=2)

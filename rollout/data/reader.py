@@ -4,17 +4,29 @@ import hashlib
 import json
 import logging
 import pickle
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
 from policy.base.episodes import Content
 from policy.base.errors import PacelineError
-from rollout.config import UNIT_TESTS, DataConfig, RewardsConfig
+from rollout.config import MOST_SOURCES, UNIT_TESTS, WITH_GOLD, DataConfig, RewardsConfig
 from rollout.data.chat import Chat
 from rollout.data.chat_report import ChatReport
-from rollout.data.columns import LONGEST_TEXT, content_of, gold_of, how_to_give_gold, plain, reward_columns
+from rollout.data.columns import (
+    LONGEST_TEXT,
+    SOURCE_COLUMN,
+    answer_as_text,
+    content_of,
+    gold_of,
+    how_to_give_gold,
+    plain,
+    reward_columns,
+    source_of,
+)
 from rollout.data.formats import Row, size_of
 from rollout.data.prompts import INDEX, Prompts, Spool
 from rollout.data.tools import tools_column
@@ -35,7 +47,7 @@ BYTES_PER_TOKEN = 128
 ALWAYS_TOKENISED = 1024 * BYTES_PER_TOKEN
 """A prompt of up to this many bytes is tokenised under any limit, so that a message can say which limit keeps it."""
 
-type IndexEntry = tuple[int, int, int, int]
+type IndexEntry = tuple[int, int, int, int, int]
 """One element of an array of type `INDEX`."""
 
 
@@ -58,98 +70,161 @@ class _Tally:
 
 
 class PromptReader:
-    """Turns the rows of one setting into `Prompts`."""
+    """Turns the rows of one setting, or of one of its named entries, into `Prompts`."""
 
     def __init__(
-        self, setting: str, chat: Chat, config: DataConfig, rewards: RewardsConfig, has_factory: bool = False
+        self,
+        setting: str,
+        chat: Chat,
+        config: DataConfig,
+        rewards: RewardsConfig,
+        has_factory: bool = False,
+        *,
+        name: str | None = None,
+        spool: Spool | None = None,
     ) -> None:
-        """`setting` is `data.train` or `data.eval`, for messages. With a factory, each row also goes to `reset`."""
+        """`setting` is for messages. With a factory, each row also goes to `reset`.
+
+        `name` is the name of all the rows' source. Without it, each row's `data_source` names its own.
+        """
+        self._name = name
         self._has_factory = has_factory
         self._setting = setting
         self._chat = chat
         self._config = config
-        self._rewards = rewards
+        self._rewards_for = cache(rewards.for_source)
         self._keeps_columns = rewards.has_own or has_factory or UNIT_TESTS in rewards.functions
-        self._spool = Spool()
-        self._digest = hashlib.sha256()
-        self._columns: dict[str, None] = {}
+        self._spool = spool or Spool()
+        self._digest = hashlib.sha256(f"{name}\n".encode() if name else b"")
+        # With these settings a row's name changes the run, even where no reward gets its columns.
+        self._digests_sources = bool(config.weights or rewards.sources) and not (name or self._keeps_columns)
+        self._names: set[str] = set()
+        """The names that the rows have had so far, whether they were kept or not."""
+        self._numbers: dict[str | None, int] = {}
+        """The sources of the rows that were kept, numbered as in `INDEX`."""
+        self._columns: dict[str | None, dict[str, None]] = {}
+        self._limit: int | None = None
         self._largest_prompt = min(max(config.max_prompt_tokens * BYTES_PER_TOKEN, ALWAYS_TOKENISED), LONGEST_TEXT)
         """A rendered prompt of more bytes than this is dropped untokenised."""
-        self._kept = 0
+        self._kept: Counter[str | None] = Counter()
         self._too_long: list[int] = []
         """The lengths of the rows that were dropped for their length."""
         self._too_large = _Tally()
         self._no_gold = _Tally()
+        self._first_without_gold: str | None = None
+        """The source of the first row that had no final answer."""
+        self._unnamed = _Tally()
         self._unreadable = _Tally()
         self._chat_report = ChatReport(setting, chat)
 
     def read(self, rows: Iterable[Row], limit: int | None = None) -> Prompts:
-        """Checks the rows and returns the usable ones. With a `limit`, it returns only the first so many."""
+        """Checks the rows and returns the usable ones. With a `limit`, it returns only each source's first so many."""
+        self._limit = limit
         entries = [np.zeros(0, INDEX)]
         try:
             for batch in _batches(rows, min(ROWS_PER_BATCH, limit or ROWS_PER_BATCH)):
                 entries.append(np.array(self._read_batch(batch), INDEX))
-                if limit and self._kept >= limit:
+                # Where the rows name their own sources, the very last may be the first of another.
+                if not self._names and self._is_full(self._name):
                     break
         except PacelineError as error:
             raise PacelineError(f"{self._setting}: {error}") from error.__cause__
-        index = np.concatenate(entries)[:limit]
-        prompts = Prompts(self._chat, self._spool, index, list(self._columns), self._digest.hexdigest())
+        sources = {source: list(columns) for source, columns in self._columns.items()}
+        prompts = Prompts(self._chat, self._spool, np.concatenate(entries), sources, self._digest.hexdigest())
         self._report(prompts)
         self._chat_report.log()
         return prompts
 
-    def _read_batch(self, rows: Sequence[Row]) -> list[IndexEntry]:
+    def _source_of(self, row: Row) -> str | None:
+        if self._name or row.columns.get(SOURCE_COLUMN) is None:
+            return self._name
+        name = source_of(row)
+        if name and (name in self._names or len(self._names) < MOST_SOURCES):
+            self._names.add(name)
+            return name
+        self._unnamed.add(row)
+        return None
+
+    def _is_full(self, source: str | None) -> bool:
+        return bool(self._limit and self._kept[source] >= self._limit)
+
+    def _read_batch(self, batch: Sequence[Row]) -> list[IndexEntry]:
         """Renders and tokenises each row just as its draw will, so that no row can fail later."""
+        wanted = [(row, source) for row in batch if not self._is_full(source := self._source_of(row))]
+        if not wanted:
+            return []
+        rows = [row for row, _ in wanted]
         contents = [content_of(row, self._config, self._has_factory) for row in rows]
         lengths = self._lengths(rows, contents)
         entries = []
-        for row, content, tokens in zip(rows, contents, lengths, strict=True):
+        for (row, source), content, tokens in zip(wanted, contents, lengths, strict=True):
+            if self._is_full(source):
+                continue
             if tokens is None:
                 self._too_large.add(row)
             elif tokens > self._config.max_prompt_tokens:
                 self._too_long.append(tokens)
-            elif entry := self._keep_if_usable(row, content, tokens):
+            elif entry := self._keep_if_usable(row, source, content, tokens):
                 entries.append(entry)
         return entries
 
-    def _keep_if_usable(self, row: Row, content: Content, tokens: int) -> IndexEntry | None:
-        """Keeps a row whose prompt fits, unless it lacks an answer that a reward needs."""
-        gold = gold_of(row, self._config, self._rewards, self._setting)
-        if gold is None and self._rewards.needs_gold:
+    def _keep_if_usable(self, row: Row, source: str | None, content: Content, tokens: int) -> IndexEntry | None:
+        """Keeps a row whose prompt fits, unless it lacks an answer that one of its source's rewards needs."""
+        rewards = self._rewards_for(source)
+        try:
+            gold = gold_of(row, self._config, rewards, self._setting)
+        except PacelineError as error:
+            raise PacelineError(f"{error}{self._how_to_exempt(source)}") from None
+        if gold is None and rewards.needs_gold:
+            if not self._no_gold.count:
+                self._first_without_gold = source
             self._no_gold.add(row)
             return None
         _in_utf8(gold or "", row)
-        if UNIT_TESTS in self._rewards.functions:
+        if UNIT_TESTS in rewards.functions:
             try:
                 check_row(reward_columns(row, self._config))
             except ValueError as error:
-                raise PacelineError(f"{row}: {error}") from None
+                raise PacelineError(f"{row}: {error}{self._how_to_exempt(source, (UNIT_TESTS,))}") from None
         try:
-            return self._keep(row, content, _as_bytes(content, row), gold, tokens)
+            return self._keep(row, source, content, _as_bytes(content, row), gold, tokens)
         except (TypeError, ValueError, AttributeError, pickle.PicklingError) as error:
             # A script or a transform may put any object in a row, and JSON and pickle fail on it in all these ways.
             raise PacelineError(
                 f"{row} has a value that cannot be sent to the rewards ({error}). Use text, numbers, lists and dicts."
             ) from None
 
-    def _keep(self, row: Row, content: Content, text: bytes, gold: str | None, tokens: int) -> IndexEntry:
+    def _how_to_exempt(self, source: str | None, functions: Sequence[str] = WITH_GOLD) -> str:
+        """Returns a sentence to add to a message, if one of these rewards may be meant for other sources only."""
+        rewards = self._rewards_for(source)
+        for_all = [name for name in functions if name in rewards.functions and name not in rewards.sources]
+        if not (source and for_all):
+            return ""
+        return f" If {for_all[0]} is not meant for {source}, list its own sources in rewards.sources.{for_all[0]}."
+
+    def _keep(
+        self, row: Row, source: str | None, content: Content, text: bytes, gold: str | None, tokens: int
+    ) -> IndexEntry:
         """Adds a usable row to the temporary file and to the digest."""
-        if gold and self._kept < GOLD_SAMPLE and "math" in self._rewards.functions and not is_readable(gold):
+        is_mathematics = "math" in self._rewards_for(source).functions
+        if gold and is_mathematics and self._kept[source] < GOLD_SAMPLE and not is_readable(gold):
             self._unreadable.add(row)
         columns = reward_columns(row, self._config) if self._keeps_columns else {}
-        self._columns |= dict.fromkeys(columns)
+        self._columns.setdefault(source, {}).update(dict.fromkeys(columns))
         self._chat_report.add(row, content, text.decode())
         text += self._chat.beside_content(content, row)
         filled = {plain(name): value for name, value in columns.items() if value is not None}
         self._digest.update(text + json.dumps([gold, filled], default=str, sort_keys=True).encode())
+        if self._digests_sources:
+            self._digest.update(f"{source}\n".encode())
         if self._has_factory:
             # `reset` may make the task from any column, so rows with one prompt need not be the same task.
             text += json.dumps(filled, default=str, sort_keys=True).encode()
         key = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
-        start, size = self._spool.write(content, gold, row._replace(columns=columns | tools_column(row)))
-        self._kept += 1
-        return start, size, key, tokens
+        answer = gold or answer_as_text(row, self._config)
+        start, size = self._spool.write(content, gold, answer, row._replace(columns=columns | tools_column(row)))
+        self._kept[source] += 1
+        return start, size, key, tokens, self._numbers.setdefault(source, len(self._numbers))
 
     def _lengths(self, rows: Sequence[Row], contents: list[Content]) -> list[int | None]:
         """Returns each prompt's length in tokens, or None for one that is too large to tokenise."""
@@ -171,10 +246,11 @@ class PromptReader:
         setting = self._setting
         limit = self._config.max_prompt_tokens
         too_long = self._too_long
+        exempt = self._how_to_exempt(self._first_without_gold)
         if not prompts and self._no_gold.count:
             raise PacelineError(
                 f"{setting}: no row has a final answer, beginning with {self._no_gold.first[0]}. "
-                f"{how_to_give_gold(self._rewards)}"
+                f"{how_to_give_gold(self._rewards_for(self._first_without_gold))}{exempt}"
             )
         if not prompts and too_long:
             raise PacelineError(
@@ -198,7 +274,12 @@ class PromptReader:
         if self._too_large.count:
             log.warning(f"{setting}: dropped {too_large}.")
         if self._no_gold.count:
-            log.warning(f"{setting}: dropped {self._no_gold} with no final answer.")
+            log.warning(f"{setting}: dropped {self._no_gold} with no final answer.{exempt}")
+        if self._unnamed.count:
+            log.warning(
+                f"{setting}: the {SOURCE_COLUMN} of {self._unnamed} is not used as a name. A name is a short text "
+                f"without the words rewards and logged, and a setting's rows may have {MOST_SOURCES} different ones."
+            )
         if self._unreadable.count:
             log.warning(
                 f"{setting}: among the first {GOLD_SAMPLE}, {self._unreadable} have an answer that cannot be read "

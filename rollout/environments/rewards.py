@@ -45,13 +45,15 @@ async def give_rewards(
     """`step` is the number of finished steps, which functions see as `trainer_state.global_step`."""
     given = Given(dict.fromkeys(names_given_here(setup)))
     prompt, timeout_s = play.transcript.prompt, setup.rewards.timeout_s
-    if UNIT_TESTS in given.rewards:
+    if UNIT_TESTS in given.rewards and setup.rewards.applies(UNIT_TESTS, prompt.source):
         given.rewards[UNIT_TESTS] = await passes_tests(sandbox, episode.text, prompt.columns, setup.env.timeout_s)
     if not process:
         return given
 
     calls: dict[str, Callable[[], Awaitable[Any]]] = {}
     for code in setup.code.rewards:
+        if not setup.rewards.applies(code.name, prompt.source):
+            continue
         arguments = own_arguments(Group(0, prompt, (episode,)), [0], [episode.text], step, setup.steps)
         request = "reward", code.name, arguments | setup.rewards.kwargs, timeout_s, setup.compat
         calls[code.name] = partial(process.ask, *request, timeout_s=timeout_s)

@@ -111,7 +111,11 @@ class Scorer:
         """Runs one function on all groups, and retries the calls that fail."""
         config = self._config
         is_own = code.kind is not Kind.BUILT_IN
-        calls = [_Call(results, results.played_out) for results in all_results if results.played_out]
+        calls = [
+            _Call(results, results.played_out)
+            for results in all_results
+            if results.played_out and config.applies(code.name, results.group.prompt.source)
+        ]
         per_call = unless_auto(config.per_call, "episode" if config.max_concurrency else "group")
         takes_one_answer = code.name in self._process.taking_one_answer
         if takes_one_answer or (is_own and per_call == "episode"):
@@ -147,14 +151,12 @@ class Scorer:
         prompt = call.results.group.prompt
         episodes = [call.results.group.episodes[index] for index in call.indices]
         limit = self._setup.max_new_tokens
-        # A limit of one token leaves no answer room to end by itself, so reaching it says nothing about the answer.
-        is_one_token_task = limit == 1
         # Some chat templates open the thought themselves.
         opening = "<think>" if prompt.text.rstrip().endswith("<think>") else ""
         return {
             "completions": [opening + call.results.texts[index] for index in call.indices],
             "completion_ids": [list(episode.tokens) for episode in episodes],
-            "cut_off": [episode.is_unfinished and not is_one_token_task for episode in episodes],
+            "cut_off": [self._is_cut_off(episode) for episode in episodes],
             "gold": [prompt.gold] * len(episodes),
             "columns": prompt.columns if UNIT_TESTS in self._config.functions else {},
             "code_timeout_s": self._setup.code_timeout_s,
@@ -163,6 +165,15 @@ class Scorer:
             "limit": limit,
             "buffer": unless_auto(self._config.length_buffer, max(1, limit // LENGTH_BUFFER_DIVISOR)),
         }
+
+    def _is_cut_off(self, episode: Episode) -> bool:
+        """A limit of one token leaves no answer room to end by itself, so reaching it says nothing about the answer."""
+        if self._setup.eval_max_new_tokens is None:
+            had_one_token = self._setup.max_new_tokens == 1
+        else:
+            # Only its length shows which of the two limits an answer has reached.
+            had_one_token = episode.finish == "length" and len(episode.tokens) == 1
+        return episode.is_unfinished and not had_one_token
 
     def _own_arguments(self, call: _Call, step: int) -> Arguments:
         return own_arguments(call.results.group, call.indices, call.results.texts, step, self._setup.steps)

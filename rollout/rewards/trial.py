@@ -1,6 +1,7 @@
 """Tries each reward on a made-up answer, before any chip is claimed."""
 
 import logging
+from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
@@ -13,13 +14,17 @@ NETWORK_ERRORS = {"ConnectionError", "TimeoutError", "gaierror", "URLError"}
 TYPO_ERRORS = {"NameError", "ImportError", "SyntaxError"}
 
 
-def trial_group(prompt: Prompt, tokenizer: str, has_turns: bool = False) -> Group:
-    """Returns a group of two equal episodes, which give the gold answer if the prompt has one."""
-    text = prompt.gold or "42"
-    ids = tuple(Tokenizer.from_str(tokenizer).encode(text, add_special_tokens=False).ids)
-    messages = ({"role": "assistant", "content": text},) if has_turns else ()
-    episode = Episode(ids, (0.0,) * len(ids), 0, "stop", text, messages=messages)
-    return Group(0, prompt, (episode, episode))
+def trial_groups(prompts: Sequence[Prompt], tokenizer: str, has_turns: bool = False) -> list[Group]:
+    """Returns for each prompt a group of two equal episodes, which give the gold answer if the prompt has one."""
+    encoder = Tokenizer.from_str(tokenizer)
+    groups = []
+    for prompt in prompts:
+        text = prompt.gold or "42"
+        ids = tuple(encoder.encode(text, add_special_tokens=False).ids)
+        messages = ({"role": "assistant", "content": text},) if has_turns else ()
+        episode = Episode(ids, (0.0,) * len(ids), 0, "stop", text, messages=messages)
+        groups.append(Group(0, prompt, (episode, episode)))
+    return groups
 
 
 def judge_trial(scored: Group, *, real_row: bool, missing_packages: bool = False) -> None:
@@ -28,13 +33,14 @@ def judge_trial(scored: Group, *, real_row: bool, missing_packages: bool = False
     `real_row` says that the prompt came from the data. `missing_packages` says that the run will have packages which
     this machine lacks.
     """
+    source = scored.prompt.source or "data.train"
     last_failures = {failure.function: failure for failure in scored.failures}
     for failure in last_failures.values():
         if is_excused(failure, real_row, missing_packages):
             log.warning(f"The reward {failure.function} is unchecked. A trial call failed: {failure.summary}")
         else:
             raise PacelineError(
-                f"The reward {failure.function} failed on a trial answer to the first row of data.train: "
+                f"The reward {failure.function} failed on a trial answer to the first row of {source}: "
                 f"{failure.summary} Correct it; for an answer that it cannot score, it may return None."
             )
 

@@ -4,8 +4,18 @@ from statistics import fmean
 import pytest
 from scipy.stats import binomtest
 
-from paceline.metrics.accuracy import accuracy, format_rate, pass_at, wilson
+from paceline.metrics.accuracy import pass_at, wilson
+from paceline.metrics.figures import evaluation_metrics
 from policy.base.episodes import Episode, Group, Prompt
+from rollout.config import RewardsConfig
+
+
+def accuracy(groups, reward):
+    return evaluation_metrics(groups, RewardsConfig(functions=[reward]))
+
+
+def format_rate(groups):
+    return accuracy(groups, *groups[0].episodes[0].rewards)["eval/format_rate"]
 
 
 def group(*texts):

@@ -10,9 +10,11 @@ from paceline.metrics.progress import evaluation_line
 from paceline.metrics.reward_watch import RewardWatch
 from policy.base.episodes import Episode, Failure, Group, Prompt
 from policy.base.metric_names import EVAL_PREFIX, LOGGED_PREFIX, PASS_AT_PREFIX, REWARD_FUNCTION_PREFIX, Metric
+from rollout.config import RewardsConfig
 
 DOCS = Path(__file__).parents[3] / "docs"
 TIMEOUT = Failure("judge", "timeout", "it was killed.")
+JUDGED = RewardsConfig(functions="own.py:judge", correctness="judge")
 
 
 def group(*rewards, failures=()):
@@ -52,7 +54,7 @@ def test_a_steps_row():
 
 
 def test_a_row_is_recorded_with_plain_strings_for_names_in_their_order():
-    row = evaluation_metrics([group(1, 0)], "judge")
+    row = evaluation_metrics([group(1, 0)], JUDGED)
     assert list(finite(row)) == list(row)
     assert {type(name) for name in finite(row)} == {str}
 
@@ -73,7 +75,7 @@ def test_the_docs_describe_every_metric():
 
 
 def test_an_evaluation_is_summed_up_in_one_line():
-    assert evaluation_line(evaluation_metrics([group(1, 0)], "judge")) == (
+    assert evaluation_line(evaluation_metrics([group(1, 0)], JUDGED)) == (
         "accuracy 0.500 (95%: 0.055 to 0.945)  pass@1 0.500  pass@2 1.000  majority 0.000  reward 0.500  "
         "on 1 held-out prompts"
     )
@@ -83,18 +85,18 @@ def test_an_evaluation_is_summed_up_in_one_line():
 
 
 def test_accuracy_is_the_share_scored_one_and_needs_a_correctness_reward():
-    groups = [group(1), group(0.5), group(None), group(0)]
-    assert evaluation_metrics(groups, "judge")["eval/accuracy"] == 0.25
-    assert evaluation_metrics(groups, None)["eval/reward"] == 0.5
-    assert "eval/accuracy" not in evaluation_metrics(groups, None)
+    groups = [group(1), group(0.5), group(None, failures=(TIMEOUT,)), group(0)]
+    assert evaluation_metrics(groups, JUDGED)["eval/accuracy"] == 0.25
+    assert evaluation_metrics(groups, RewardsConfig(functions="own.py:judge"))["eval/reward"] == 0.5
+    assert "eval/accuracy" not in evaluation_metrics(groups, RewardsConfig(functions="own.py:judge"))
 
 
 def test_prompts_that_the_correctness_reward_does_not_apply_to_are_left_out_and_counted():
     of_another_task = replace(group(1), episodes=(replace(group(1).episodes[0], rewards={"judge": None}),))
-    row = evaluation_metrics([group(1), group(None), of_another_task], "judge")
+    row = evaluation_metrics([group(1), group(None, failures=(TIMEOUT,)), of_another_task], JUDGED)
     assert (row["eval/accuracy"], row["eval/unjudged"], row["eval/prompts"]) == (0.5, 1, 3)
     assert "1 left out of the accuracy" in evaluation_line(row)
-    assert "eval/accuracy" not in evaluation_metrics([of_another_task], "judge")
+    assert "eval/accuracy" not in evaluation_metrics([of_another_task], JUDGED)
 
 
 def test_some_failures_warn_and_all_stop_the_run(caplog):
