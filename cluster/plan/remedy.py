@@ -46,7 +46,8 @@ def checked_plan(workload: Workload, hardware: Hardware) -> Plan:
         if workload.cluster.check_memory:
             check_fit(workload, plan)
     except PacelineError as error:
-        raise PacelineError(f"{error}{_advice(workload, hardware)}{_shorter_prompts(workload, hardware)}") from None
+        advice = _advice(workload, hardware) + _shorter_prompts(workload, hardware)
+        raise PacelineError(f"{error}{advice}{_shorter_evaluation(workload, hardware)}") from None
     return plan
 
 
@@ -114,6 +115,16 @@ def _shorter_prompts(workload: Workload, hardware: Hardware) -> str:
                 "\nWith env.factory, every prompt gets room for data.max_prompt_tokens. If yours are short enough, "
                 f"this change alone works: data.max_prompt_tokens={tokens}"
             )
+    return ""
+
+
+def _shorter_evaluation(workload: Workload, hardware: Hardware) -> str:
+    """Returns a line to add to the error message, if the room for an evaluation's answers is what does not fit."""
+    tokens = workload.longest_answer
+    while tokens > workload.rollout.max_new_tokens:
+        tokens = max(tokens // 2, workload.rollout.max_new_tokens)
+        if _works(replace(workload, eval_new_tokens=tokens), hardware, {}):
+            return f"\nThe samplers need room for an evaluation. This change alone works: eval.max_new_tokens={tokens}"
     return ""
 
 

@@ -102,7 +102,7 @@ def _take_data_sets(rows: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
     """Returns the settings that the script's data sets replace, with their new values, and the data sets by key."""
     entry = f"{OBJECT_PREFIX}dataset"
     changes: dict[str, Any] = {}
-    data_sets = {}
+    data_sets: dict[str, Rows] = {}
     for setting, given in rows.items():
         if _are_named_rows(given):
             changes[setting] = dict.fromkeys(given, entry)

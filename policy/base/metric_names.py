@@ -1,6 +1,7 @@
 """The names in metrics.jsonl. Whatever writes or reads a metric takes its name from here.
 
-docs/runs.md says what each one means. Users' scripts and stored runs depend on the names, so none may change.
+docs/runs.md says what each one means. Users' scripts and stored runs depend on the names, so none may change. Those
+of a named source come from `of_source`.
 
 To add a metric:
 

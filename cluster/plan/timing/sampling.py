@@ -5,6 +5,7 @@ bound by memory while it has few tokens, and by arithmetic when it has many. It 
 """
 
 import math
+from dataclasses import replace
 from functools import cache
 
 from cluster.plan.memory import FLOAT32_BYTES, SAMPLER_LOGIT_BUFFERS, layer_bytes
@@ -29,7 +30,9 @@ class SamplingTime:
         layout, samplers = plan.layout, len(plan.layout.samplers)
         self._arch = workload.arch
         self._engine = engine_limits(plan.engine)
-        self._shape = sampler_shape(workload, plan.dtype, layout.sampler_devices, plan.sizes.concurrent_episodes)
+        largest = sampler_shape(workload, plan.dtype, layout.sampler_devices, plan.sizes.concurrent_episodes)
+        # The engine has room for an evaluation's answers, which may be longer than a step's.
+        self._shape = replace(largest, max_new_tokens=workload.rollout.max_new_tokens)
         self._device = sampler_device(plan)
         self._on_cpu = plan.chip.platform == "cpu"
         self._prompts_per_step = workload.episodes // workload.group_size

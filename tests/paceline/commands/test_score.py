@@ -5,7 +5,9 @@ from contextlib import chdir
 import pytest
 from typer.testing import CliRunner
 
+from paceline import PacelineError
 from paceline.cli import app
+from paceline.commands.score import score_file
 from tests.runs import BIN, ROOT
 
 
@@ -92,3 +94,17 @@ def test_a_conversation_is_scored_by_its_last_turn_and_a_live_reward_is_left_out
     status, lines, errors = score(tmp_path, "rows.jsonl", functions, "rewards.weights=10,100,1")
     assert (status, [line["reward"] for line in lines]) == (0, [13, 2])
     assert "scored only by math, own.py:messages" in errors
+
+
+def test_each_row_is_scored_by_the_rewards_of_its_data_source(tmp_path):
+    rows = [
+        {"completion": "So 4.", "answer": "4", "data_source": "lab/sums"},
+        {"completion": '{"a": 2}', "answer": {"a": 1}, "data_source": "people"},
+    ]
+    settings = "rewards.functions=math,json", "rewards.sources.math=lab/sums", "rewards.sources.json=people"
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    _, lines, _ = score_in_this_process(tmp_path, "rows.jsonl", *settings)
+    assert [line["rewards"] for line in lines] == [{"math": 1, "json": None}, {"math": None, "json": 0}]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"completion": "4", "answer": "4"}))
+    with pytest.raises(PacelineError, match="rows without one. Give each row a column data_source"):
+        list(score_file(str(tmp_path / "rows.jsonl"), list(settings)))

@@ -241,3 +241,17 @@ def test_unit_tests_get_environment_pods_and_are_not_run_by_a_scorer(command):
         result = run(command, FINE, "data.train=code.jsonl", "rewards.functions=unit_tests")
     assert result.exit_code == 0, result.output
     assert "environments" in groups(objects(result.stdout)[-1]) and not scorer.called
+
+
+def test_named_sources_travel_and_each_is_tried_with_its_own_rewards(command, tmp_path):
+    (tmp_path / "elsewhere.jsonl").write_text('{"prompt": "Say 7.", "level": 0}')
+    command = [argument for argument in command if not argument.startswith("data.train=")]
+    command += ["data.train.first=rows.jsonl", f"data.train.second={tmp_path}/elsewhere.jsonl", "data.weights.first=3"]
+    command += ["rewards.functions=own.py:score,format", "rewards.sources.score=second"]
+    files, job = objects(run(command, "def score(level):\n    return [1 + n for n in level]").stdout)
+    folder = mount_files(files, groups(job)["learner"][0], tmp_path / "job") / "..data"
+    data = load_config(str(folder / "paceline-recipe.yaml")).data
+    assert data.train == {"first": ["rows.jsonl"], "second": [f"external/{tmp_path.name}/elsewhere.jsonl"]}
+    assert data.weights == {"first": 3} and (folder / data.train["second"][0]).is_file()
+    refused = run(command, "def score(level):\n    return [1 / n for n in level]")
+    assert "first row of second: ZeroDivisionError" in f"{refused.stderr}{refused.exception}"

@@ -25,6 +25,7 @@ all-linear
 VALUES = st.sampled_from(sorted({*ODD, *(re.sub(r":(?=[\w{])|!![\w/:.]+", r"\g<0> ", odd) for odd in ODD)}))
 VALUES |= st.text(max_size=8) | st.just("x" * 5000)
 NATIVE = [*SETTINGS, *sorted(GROUPS), "data.chat_template_kwargs.a", "compat.context.a.b", "no", "<<"]
+NATIVE += ["data.train.a", "data.eval.a/b.c", "data.weights.a", "rewards.sources.math"]
 MAXTEXT = [key for key, rule in maxtext_keys.KEYS.items() if rule.fate == "translated"]
 MAXTEXT += ["base_config", "generation_configs.greedy.a", "rl", "debug", "rl.kl_weight", "data.train"]
 TRL = [key for key, rule in trl_keys.KEYS.items() if rule.fate != "no effect"] + ["report_to", "model_init_kwargs"]

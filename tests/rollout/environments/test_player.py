@@ -83,10 +83,11 @@ class Table:
         elsewhere = tuple(names_given_here(self.setup))
         self.scorer = Scorer(ScorerSetup(rewards, tokenizer, 10, 999, None, self.functions, False, elsewhere))
 
-    def play(self, *scripts, world="desk", budget=1000, ticket=0, env=None, content=QUESTION, **columns):
+    def play(self, *scripts, world="desk", budget=1000, ticket=0, env=None, content=QUESTION, sources=None, **columns):
         self.sampler = Scripted(*scripts)
-        self.player._setup = replace(self.setup, env=self.setup.env.model_copy(update=env or {}))
-        prompt = Prompt(ids("Go."), "Go.", content, None, columns | {"environment": world})
+        rewards = self.setup.rewards.model_copy(update={"sources": sources or {}})
+        self.player._setup = replace(self.setup, env=self.setup.env.model_copy(update=env or {}), rewards=rewards)
+        prompt = Prompt(ids("Go."), "Go.", content, None, columns | {"environment": world}, source=world)
         order = Order(ticket, prompt, len(scripts), Sampling(budget, 1.0), (0, 1, ticket))
         return self.runner.run(self.player.play(order, self.sampler, step=0))
 
@@ -128,6 +129,12 @@ def test_an_episode_is_the_whole_conversation_as_the_template_writes_it(table):
     assert (episode.text, episode.finish, episode.turns, episode.tool_calls) == ("417", "stop", 3, 2)
     assert [segment.version for segment in episode.segments] == [0, None, 1, None, 2]
     assert table.sampler.forgotten == [table.sampler.orders[0].turn.conversation]
+
+
+def test_a_reward_that_needs_the_environment_is_given_only_for_its_sources(table):
+    own, other = (table.play(["right"], sources={"knows_its_world": [name]}) for name in ("desk", "other"))
+    assert (own.episodes[0].rewards["knows_its_world"], dict(own.logged)) == (1, {"messages": 1})
+    assert (other.episodes[0].rewards["knows_its_world"], other.logged) == (None, ())
 
 
 def test_history_is_never_tokenised_again(table):
