@@ -106,5 +106,5 @@ def test_each_row_is_scored_by_the_rewards_of_its_data_source(tmp_path):
     _, lines, _ = score_in_this_process(tmp_path, "rows.jsonl", *settings)
     assert [line["rewards"] for line in lines] == [{"math": 1, "json": None}, {"math": None, "json": 0}]
     (tmp_path / "rows.jsonl").write_text(json.dumps({"completion": "4", "answer": "4"}))
-    with pytest.raises(PacelineError, match="rows without one. Give each row a column data_source"):
+    with pytest.raises(PacelineError, match=r"rows without one\. Give each row a column data_source"):
         list(score_file(str(tmp_path / "rows.jsonl"), list(settings)))
