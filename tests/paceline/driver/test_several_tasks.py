@@ -220,7 +220,7 @@ def test_only_the_samplers_get_room_for_a_longer_evaluation(named, held_out, tmp
     settings = "cluster.accelerator=v6e", "rollout.engine=jax", "rollout.concurrent_episodes=64", "data.eval=e"
     longer = *settings, "eval.max_new_tokens=2048"
     usual, roomy = plan(tpus("v6e", "2x2"), *settings), plan(tpus("v6e", "2x2"), *longer)
-    assert roomy.sizes.sampler_device.peak > usual.sizes.sampler_device.peak
+    assert roomy.sizes.memory["sampler"].peak > usual.sizes.memory["sampler"].peak
     assert roomy.sizes.learner_device == usual.sizes.learner_device
     assert SamplingTime(workload(*longer), roomy).seconds() == SamplingTime(workload(*settings), usual).seconds()
     assert plan(tpus("v6e", "2x2"), *longer, "eval.prompts=0").sizes == usual.sizes

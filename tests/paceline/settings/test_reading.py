@@ -87,7 +87,8 @@ def numbers_in(schema):
 def test_every_number_has_an_upper_bound():
     numeric = [key for key, field in SETTINGS.items() if any(numbers_in(TypeAdapter(field.annotation).json_schema()))]
     assert {"steps", "trace_steps", "cluster.samplers", "rewards.weights"} <= set(numeric)
-    for key in numeric:
+    for setting in numeric:
+        key = "data.weights.math" if setting == "data.weights" else setting
         with pytest.raises(PacelineError, match=f"{key}=.* (at most|less than)"):
             load_config(f"{key}={10**40}")
 
