@@ -89,7 +89,7 @@ JOBS = {
 
 
 def main(
-    steps: Annotated[int, typer.Option(min=WARM_UP_STEPS + 1, help="The steps of each run. Two are left out.")] = 6,
+    steps: Annotated[int, typer.Option(min=WARM_UP_STEPS + 1, help="The steps of each run. Two are left out.")] = 5,
 ) -> None:
     command_s = {name: _time_command(arguments) for name, arguments in COMMANDS.items()}
     print(f"Seconds of the whole `paceline plan` command, the slowest of {COMMAND_REPEATS} calls")

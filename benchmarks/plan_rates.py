@@ -6,13 +6,13 @@ The arrays have round sizes that belong to no model, and nothing here runs pacel
 import json
 import time
 from collections.abc import Callable
-from statistics import median
+from statistics import fmean
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-SECONDS_FOR_EACH = 1.0
+SECONDS_FOR_EACH = 2.0
 MATRIX_SIDE = 1024
 HEADS, TOKENS, HEAD_SIZE = 16, 256, 64
 LARGE_ELEMENTS = 1 << 26
@@ -46,14 +46,14 @@ def measure() -> dict[str, float]:
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    """Returns the median time of a call, after one that compiles."""
+    """Returns the mean time of a call, after one that compiles. Interruptions count, as they do in a step."""
     jax.block_until_ready(work())
     times: list[float] = []
     while sum(times) < SECONDS_FOR_EACH:
         began = time.perf_counter()
         jax.block_until_ready(work())
         times.append(time.perf_counter() - began)
-    return median(times)
+    return fmean(times)
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ GPU_TFLOPS = {"L4": 121.0, "A100": 312.0, "L40S": 362.0, "H100": 989.0, "H200": 
 """A GPU's peak speed for dense bfloat16. The figures for the H100 and H200 are those of the SXM boards."""
 # Google gives the sum of a TPU's links in both directions. A chip has two links for each axis of its topology.
 BANDWIDTHS = {
-    "v5e": Bandwidths(memory=819, link=50, host=16),
+    "v5e": Bandwidths(memory=800, link=50, host=16),
     "v5p": Bandwidths(memory=2765, link=100, host=16),
     "v6e": Bandwidths(memory=1638, link=100, host=32),
     # No figure for its PCIe is known, so it has that of v6e.

@@ -41,6 +41,8 @@ NOTICEABLE = 1.05
 """A layout counts as faster if it is at least this many times as fast."""
 NEGLIGIBLE = 1.02
 """Changes that together gain less than this factor are left out of a suggestion."""
+NARROW_MARGIN_USABLE = 0.95
+"""The share of a device that `with_larger_cache` fills. The memory's estimate has been up to 4% too low."""
 MARGIN_ROUNDING = 0.002
 """vLLM's share of a device is rounded up, so automatic sizes may pass their own margin by this much."""
 
@@ -82,15 +84,26 @@ def faster_layouts(workload: Workload, hardware: Hardware, most_seconds: float =
         return []
     fitting = _fitting_layouts(workload, hardware, most_seconds)
     tuned = _by_speed([_with_best_sizes(workload, option) for option in _by_speed(fitting)[:TUNED_LAYOUTS]])
+    simplified = [
+        _simplified(workload, option, min(NEGLIGIBLE * option.step_seconds, most_seconds))
+        for option in tuned
+        if option.step_seconds <= most_seconds
+    ]
     listed: list[Option] = []
-    for option in tuned:
-        if len(listed) == LISTED_LAYOUTS or option.step_seconds > most_seconds:
-            break
-        simplest = _simplified(workload, option, min(NEGLIGIBLE * option.step_seconds, most_seconds))
+    for option in _by_speed(simplified):
         # Adding changes to a faster option makes no new choice.
-        if not any(other.changes.items() <= simplest.changes.items() for other in listed):
-            listed.append(simplest)
-    return _by_speed(listed)
+        if not any(faster.changes.items() <= option.changes.items() for faster in listed):
+            listed.append(option)
+    return listed[:LISTED_LAYOUTS]
+
+
+def with_larger_cache(workload: Workload, plan: Plan) -> Option | None:
+    """Returns the option in which vLLM's cache takes most of the safety margin, if vLLM shares the learner's chips."""
+    fraction, capacity = plan.sizes.vllm_memory_fraction, plan.hardware.device_bytes
+    if not (plan.layout.shared and fraction and capacity):
+        return None
+    larger = round(fraction + NARROW_MARGIN_USABLE - plan.sizes.learner_device.peak / capacity, ndigits=2)
+    return _try(workload, plan.hardware, {"rollout.vllm_memory_fraction": larger}) if larger > fraction else None
 
 
 def _by_speed(options: list[Option]) -> list[Option]:
@@ -206,7 +219,8 @@ def _with_best_sizes(workload: Workload, automatic: Option) -> Option:
     """Returns the layout with the fastest sizes that leave the memory's safety margin, as the automatic ones do."""
     shortest = math.ceil(workload.longest_episode / ROW_STEP) * ROW_STEP
     tokens = [shortest, *(size for size in MICRO_BATCH_TOKENS if size > shortest)]
-    of_sampler = [{"rollout.concurrent_episodes": episodes} for episodes in CONCURRENT_EPISODES]
+    episodes = dict.fromkeys((workload.rollout.concurrent_episodes, *CONCURRENT_EPISODES))
+    of_sampler = [{"rollout.concurrent_episodes": count} for count in episodes]
     of_learner = [
         {"learner.remat": remat, "learner.micro_batch_tokens": size} for remat in (True, False) for size in tokens
     ]

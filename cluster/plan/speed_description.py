@@ -5,7 +5,7 @@ from typing import Any
 
 from cluster.chips import counted
 from cluster.plan.planner import Plan
-from cluster.plan.search import Option
+from cluster.plan.search import NARROW_MARGIN_USABLE, NOTICEABLE, Option, with_larger_cache
 from cluster.plan.timing.step import SECONDS_PER_HOUR, StepTime, step_time
 from cluster.plan.workload import Workload
 
@@ -43,7 +43,7 @@ def speed_text(
     overlap = ", which overlap" if workload.rl.max_lag else ""
     steps = steps or EXAMPLE_STEPS
     lines = [
-        f"\nBy estimate, a step takes {about(time.seconds)}{on_gpus} if all prompts and answers are the longest.",
+        f"\nBy estimate, a step takes {about(time.seconds)}{on_gpus}, with prompts and answers of full length.",
         f"Sampling takes {about(time.sampling)}, with {counted(time.answers_at_once, 'answer')} at once on a sampler; "
         f"learning {about(time.learning)}; and the weight sync {about(time.sync)}{overlap}.",
         f"A run of {counted(steps, 'step')} takes {about(steps * time.seconds)}, or "
@@ -55,12 +55,12 @@ def speed_text(
             f"That is with all {time.samplers} samplers. With the {least} that the run starts with, a step takes "
             f"{about(at_first.seconds)}, and the run {_rounded(at_first.chip_hours(steps))} chip-hours."
         )
-    fraction = plan.sizes.vllm_memory_fraction
-    waits_for_cache = time.answers_at_once < min(plan.sizes.concurrent_episodes, workload.episodes)
-    if plan.layout.shared and waits_for_cache and fraction and not workload.rollout.vllm_memory_fraction:
+    larger = with_larger_cache(workload, plan)
+    if larger and NOTICEABLE * larger.step_seconds <= time.seconds:
         lines.append(
-            f"Answers wait for room in the KV cache. A rollout.vllm_memory_fraction above {fraction} would hold more, "
-            "but takes from the memory's safety margin."
+            f"Answers wait for room in the KV cache. With {' '.join(larger.settings)} a step would take "
+            f"{about(larger.step_seconds)}, but only about {1 - NARROW_MARGIN_USABLE:.0%} of a device's memory would "
+            "stay free."
         )
     if workload.env:
         lines.append("The time in tools, environments and the sandbox comes on top.")

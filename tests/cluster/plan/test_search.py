@@ -2,6 +2,8 @@
 
 import itertools
 import logging
+import math
+import random
 from contextlib import suppress
 
 import pytest
@@ -9,12 +11,14 @@ import pytest
 from cluster.plan.hardware import declared_hardware, find_hardware
 from cluster.plan.planner import check_fit, make_plan
 from cluster.plan.remedy import checked_plan
-from cluster.plan.search import faster_layouts
+from cluster.plan.search import faster_layouts, with_larger_cache
 from cluster.plan.timing.step import step_time
 from paceline import load_config
 from paceline.driver.planning import paper_workload, warn_if_slow
 from policy.base.errors import PacelineError
-from tests.plans import LAPTOP, tpus
+from policy.families.known import KNOWN
+from tests.plans import LAPTOP, LLAMA, tpus
+from tests.plans import workload as workload_of
 
 V6E_8 = "cluster.accelerator=v6e", "cluster.topology=2x4"
 LONG_ANSWERS = "gsm8k", "model.name=Qwen/Qwen3-8B", "rollout.max_new_tokens=8192", *V6E_8
@@ -88,6 +92,8 @@ def test_no_layout_is_much_faster_than_the_first_that_is_listed(arguments, more)
     assert listed[0].step_seconds <= 1.1 * best_of_all(arguments, LAYOUTS | more)
     for option in listed:
         assert seconds(*arguments, *option.settings) == option.step_seconds
+    for faster, slower in itertools.combinations(listed, 2):
+        assert not set(faster.settings) <= set(slower.settings)
 
 
 def test_a_faster_layout_keeps_the_chips_and_what_is_learned():
@@ -131,6 +137,50 @@ def test_sizes_that_the_search_chooses_leave_the_safety_margin():
     workload, plan = planned(*arguments)
     for option in faster_layouts(workload, plan.hardware):
         assert option.plan.sizes.learner_device.peak <= 0.85 * plan.hardware.device_bytes
+
+
+def test_a_larger_cache_beside_the_learner_is_faster_and_leaves_a_narrow_margin():
+    arguments = *LONG_ANSWERS, *advice_for(*LONG_ANSWERS)
+    larger = with_larger_cache(*planned(*arguments))
+    workload, plan = planned(*arguments, *larger.settings)
+    assert step_time(workload, plan).seconds == larger.step_seconds < seconds(*arguments) / 1.5
+    assert 0.94 < plan.sizes.learner_device.peak / plan.hardware.device_bytes < 0.96
+    assert with_larger_cache(*planned("llama3.1-8b-v7x")) is None
+
+
+def test_every_plan_of_odd_settings_has_an_estimate():
+    """`train` makes the estimate, so a fault in it would stop a run."""
+    draw = random.Random(0)
+    hardware = [
+        V6E_8,
+        ("cluster.accelerator=v5p", "cluster.topology=2x2x4"),
+        ("cluster.accelerator=tpu7x", "cluster.topology=2x2x1", "cluster.sampler_topology=2x2x1"),
+        ("cluster.accelerator=gpu", "cluster.topology=2x3", "cluster.gpu_memory_gib=80"),
+    ]
+    choices = {
+        "cluster.placement": ["split", "split", "fused"],
+        "cluster.max_samplers": ["null", "null", 8],
+        "rollout.engine": ["auto", "jax"],
+        "rollout.max_new_tokens": [1, 2, 77, 3000],
+        "rollout.concurrent_episodes": ["auto", 1, 5],
+        "rl.prompts_per_step": [2, 6, 1000],
+        "rl.group_size": [2, 3, 64],
+        "rl.mini_batches": [1, 2],
+        "rl.max_lag": [0, 0, 3],
+        "learner.micro_batch_tokens": ["auto", 128, 8192],
+        "model.lora_rank": ["null", 4],
+        "model.dtype": ["auto", "float32"],
+    }
+    estimated = 0
+    for _ in range(300):
+        settings = [*draw.choice(hardware), *(f"{key}={draw.choice(values)}" for key, values in choices.items())]
+        arch = draw.choice([LLAMA, *KNOWN.values()])
+        with suppress(PacelineError):
+            asked = workload_of(*settings, arch=arch, longest_prompt=draw.choice([1, 100, 1000]))
+            time = step_time(asked, make_plan(asked, declared_hardware(asked.cluster)))
+            assert 0 < min(time.sampling, time.learning, time.sync) <= time.seconds < math.inf, settings
+            estimated += 1
+    assert estimated > 50
 
 
 def test_a_mistaken_size_is_taken_back_and_the_fastest_layout_is_named_too():
