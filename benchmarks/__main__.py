@@ -1,6 +1,6 @@
 """Runs the sides one after another on this machine, and prints a table that compares their steps.
 
-A side is one trainer in one configuration, such as paceline in `fused` placement, or TRL.
+A side is one trainer in one configuration, such as paceline in `fused` placement, its first release, or TRL.
 """
 
 import json
@@ -17,11 +17,11 @@ from typing import Annotated, Any
 import psutil
 import typer
 
+from benchmarks.release import ROOT, unpack_first_release
 from benchmarks.workloads import WORKLOADS, Workload, prepare
 
-ROOT = Path(__file__).parents[1]
 SIDES = {
-    "cpu": ["fused", "split", "trl"],
+    "cpu": ["fused", "released", "split", "trl"],
     "gpu": ["fused", "trl", "trl-compiled", "tunix"],
     "tiny": ["fused", "trl", "tunix"],
 }
@@ -32,6 +32,7 @@ tail of lengths, and `even` has answers that all have that tail's mean length.""
 MEMORY_EVERY_S = 1.5
 SHOWN_LOG_CHARACTERS = 4000
 GIB = 2**30
+GIGA = 1e9
 
 
 def main(
@@ -50,6 +51,17 @@ def main(
         results = {name: _run(name, workload, Path(scratch), steps, warm_up) for name in side or SIDES[workload]}
     print(f"\nMedians of steps {warm_up + 1} to {steps}, and the programs compiled in them")
     _print_table(work, results)
+    if "fused" in results and not work.on_gpu:
+        _print_floor(results["fused"])
+
+
+def _print_floor(fused: dict[str, Any]) -> None:
+    """Prints how long the step's arithmetic would take at the rate of one large matrix product."""
+    measuring = [sys.executable, "-m", "benchmarks.plan_rates"]
+    rate = json.loads(subprocess.run(measuring, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout)["product_flops"]
+    floor_s = fused["flops"] / rate
+    print(f"\nA step needs {fused['flops'] / GIGA:.0f} GFLOP, which take {floor_s:.2f} s at {rate / GIGA:.0f} GFLOP/s.")
+    print(f"fused takes {fused['step'] / floor_s:.2f} times as long as that floor.")
 
 
 def _print_table(work: Workload, results: dict[str, dict[str, Any]]) -> None:
@@ -70,12 +82,15 @@ def _print_table(work: Workload, results: dict[str, dict[str, Any]]) -> None:
 def _run(side: str, workload: str, folder: Path, steps: int, warm_up: int) -> dict[str, Any]:
     """Runs one side in its own environment, and returns its figures for the steps after the warm-up."""
     print(f"Running {side}", flush=True)
-    ours = side in ("fused", "split", *VARIANTS)
+    ours = side in ("fused", "released", "split", *VARIANTS)
     python = sys.executable if ours else ROOT / f".venv-{side.partition('-')[0]}/bin/python"
+    # The first release runs its own copy of benchmarks/sides.py, which takes an unknown side for `fused`.
+    code = unpack_first_release(folder) if side == "released" else ROOT
     quiet = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TPU_SKIP_MDS_QUERY": "1"}
+    variables = os.environ | quiet | {"PYTHONPATH": str(code)}
     command = [str(python), "-m", "benchmarks.sides", side, workload, str(folder), str(steps)]
     with (folder / "log").open("w") as log:
-        process = psutil.Popen(command, cwd=ROOT, env=os.environ | quiet, stdout=log, stderr=subprocess.STDOUT)
+        process = psutil.Popen(command, cwd=code, env=variables, stdout=log, stderr=subprocess.STDOUT)
         peak = 0
         while process.poll() is None:
             peak = max(peak, _memory(process))
@@ -87,6 +102,7 @@ def _run(side: str, workload: str, folder: Path, steps: int, warm_up: int) -> di
         "rest": median(1 - (row["sample"] + row["learn"]) / row["step"] for row in rows),
         "tokens": {row["tokens"] for row in rows},
         "compiled": sum(row["compiled"] for row in rows) if ours else "-",
+        "flops": median(row.get("flops", 0) for row in rows),
         "host": peak,
         "device": rows[-1].get("device_bytes"),
     }

@@ -55,6 +55,7 @@ def run_paceline(workload: Workload, folder: Path, steps: int, side: str) -> lis
             "learn": row[Metric.LEARN_TIME],
             "optimizer": row[Metric.OPTIMIZER_TIME],
             "tokens": row[Metric.GENERATED_TOKENS],
+            "flops": row[Metric.SAMPLE_FLOPS] + row[Metric.LEARN_FLOPS],
             "device_bytes": row.get(Metric.LEARNER_MEMORY),
             "compiled": len([at for at in compiled_at if began < at <= ended]),
         }

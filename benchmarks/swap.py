@@ -42,7 +42,7 @@ LLAMA_8B_LAYERS = {
     "vocab_size": 256,
 }
 LEARNER_DEVICES, SAMPLER_DEVICES = 4, 2
-ROUNDS = 5
+ROUNDS = 3
 ANSWER_TOKENS = 4096
 """The answer is so long that it outlasts the benchmark."""
 

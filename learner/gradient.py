@@ -1,5 +1,6 @@
 """Computes one micro-batch's part of an update's gradient."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +22,9 @@ from policy.deltanet import packed_recurrence
 from policy.experts.feed_forward import unknown_choices
 from policy.families.architecture import Architecture
 from policy.parameters import trained
-from policy.sharding import constrain, row_shards, stacked_shardings
+from policy.sharding import constrain, is_on_cpu, row_shards, stacked_shardings
+
+type Loss[T] = Callable[[Weights], tuple[jax.Array, T]]
 
 # The output head takes this many tokens of a row at once. Accelerators need large products to stay busy, while a CPU
 # gains more from skipping padding.
@@ -79,7 +82,6 @@ def target_logprobs(program: Program, weights: Weights, batch: MicroBatch) -> tu
         batch.tokens, batch.positions, attend, remat=program.remat, routing=routing, is_real=is_real, recur=recur
     )
     targets = batch.targets
-    on_cpu = program.mesh.devices.flat[0].platform == "cpu"
     logprobs = token_logprobs(
         jnp.take_along_axis(hidden, targets.source[..., None], axis=1),
         decoder.head,
@@ -88,7 +90,7 @@ def target_logprobs(program: Program, weights: Weights, batch: MicroBatch) -> tu
         mesh=program.mesh,
         temperature=program.temperature,
         logit_cap=program.arch.logit_cap,
-        chunk=CPU_HEAD_CHUNK if on_cpu else ACCELERATOR_HEAD_CHUNK,
+        chunk=CPU_HEAD_CHUNK if is_on_cpu(program.mesh) else ACCELERATOR_HEAD_CHUNK,
     )
     experts = program.arch.experts
     load = count_load(routed, experts.count, program.mesh) if experts else None
@@ -145,6 +147,24 @@ def accumulate(
         )
         return sums.loss / total, (sums, constrain(old, program.mesh, None, None), load)
 
-    addition, (sums, old, load) = jax.grad(loss_of, has_aux=True)(weights)
+    add_gradient = add_in_place if is_on_cpu(program.mesh) else add_afterwards
+    gradient, (sums, old, load) = add_gradient(gradient, loss_of, weights)
     where = stacked_shardings(trained(program.arch, program.lora), program.mesh)
-    return jax.lax.with_sharding_constraint(jax.tree.map(jnp.add, gradient, addition), where), sums, old, load
+    return jax.lax.with_sharding_constraint(gradient, where), sums, old, load
+
+
+def add_afterwards[T](gradient: Weights, loss_of: Loss[T], weights: Weights) -> tuple[Weights, T]:
+    """Returns `gradient` plus the loss's gradient, and what the loss returns beside its value."""
+    addition, others = jax.grad(loss_of, has_aux=True)(weights)
+    return jax.tree.map(jnp.add, gradient, addition), others
+
+
+def add_in_place[T](gradient: Weights, loss_of: Loss[T], weights: Weights) -> tuple[Weights, T]:
+    """Returns the same as `add_afterwards`, but each layer adds to `gradient` as the backward pass reaches it.
+
+    On a CPU, XLA maps a program's buffers anew for each call, so a second gradient costs time as well as memory.
+    """
+    loss, backward, others = jax.vjp(loss_of, weights, has_aux=True)
+    sums = jax.tree.map(jax.new_ref, gradient)
+    backward.with_refs(sums)(jnp.ones_like(loss))
+    return jax.tree.map(jax.freeze, sums), others

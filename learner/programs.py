@@ -19,8 +19,8 @@ from policy.base.config import Dtype, Lora
 from policy.decoder import Weights
 from policy.families.architecture import Architecture
 from policy.parameters import Parameter, parameters, trained
-from policy.sharding import sharding, stacked_shardings, tensor_shardings
-from policy.snapshot import checksum
+from policy.sharding import is_on_cpu, sharding, stacked_shardings, tensor_shardings
+from policy.snapshot import CPU_CHECKSUM_OPTIONS, checksum
 
 
 class Programs:
@@ -45,7 +45,11 @@ class Programs:
             out_shardings=({"weights": stacked, "mu": stacked, "nu": stacked, "count": replicated}, replicated),
         )
         self.keep = jax.jit(self._cast_a_copy, out_shardings=stacked)
-        self.unstack = jax.jit(self._cast_and_unstack, out_shardings=(tensor_shardings(arch, mesh), replicated))
+        self.unstack = jax.jit(
+            self._cast_and_unstack,
+            out_shardings=(tensor_shardings(arch, mesh), replicated),
+            compiler_options=CPU_CHECKSUM_OPTIONS if is_on_cpu(mesh) else None,
+        )
 
     def lower_gradient(self, program: Program) -> jax.stages.Lowered:
         return accumulate.lower(program, self._weights, *self._inputs(program), 1)

@@ -126,10 +126,16 @@ def masked_attention(
 ) -> Heads:
     """Computes plain attention. `kv_axes` orders the axes of `k` and `v`: rows, keys (s), KV heads and head size."""
     rows, queries, _, head_size = q.shape
-    grouped = q.reshape(rows, queries, k.shape[kv_axes.index("k")], -1, head_size)
-    scores = einsum(f"rtkgh,{kv_axes}->rkgts", grouped, k, jnp.float32) * head_size**-0.5
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min))
-    return einsum(f"rkgts,{kv_axes}->rtkgh", weights.astype(v.dtype), v).reshape(q.shape)
+    kv_heads = k.shape[kv_axes.index("k")]
+    # The queries of all heads that share a KV head form one axis (q). XLA then never has to transpose the scores.
+    by_head = q.swapaxes(1, 2).reshape(rows, kv_heads, -1, head_size)
+    scores = einsum(f"rkqh,{kv_axes}->rkqs", by_head, k, jnp.float32) * head_size**-0.5
+    is_visible = jnp.tile(visible, (1, q.shape[2] // kv_heads, 1))[:, None]
+    scores = jnp.where(is_visible, scores, jnp.finfo(jnp.float32).min)
+    # The softmax's division comes after the product, so the backward pass keeps one array of scores and not two.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    out = einsum(f"rkqs,{kv_axes}->rkqh", weights.astype(v.dtype), v, jnp.float32) / weights.sum(-1, keepdims=True)
+    return out.astype(q.dtype).reshape(rows, -1, queries, head_size).swapaxes(1, 2)
 
 
 def _locate(tokens: int, spans: Spans) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from policy.families.architecture import Architecture
 from policy.families.kinds import Activation, Mlp
 from policy.products import linear
-from policy.sharding import constrain
+from policy.sharding import constrain, is_on_cpu
 
 type Weights = dict[str, jax.Array]
 type Heads = Float[Array, "rows tokens heads head_size"]
@@ -61,5 +61,11 @@ def family_norm(arch: Architecture, x: jax.Array, weight: jax.Array) -> jax.Arra
 
 
 def mlp(kind: Mlp, w: LayerWeights, x: Hidden) -> Hidden:
-    gate = ACTIVATIONS[kind.activation](w.project(x, "gate", "mlp"))
-    return w.project(gate * w.project(x, "up", "mlp"), "down", None)
+    def project_down(gate: jax.Array, up: jax.Array) -> Hidden:
+        return w.project(ACTIVATIONS[kind.activation](gate) * up, "down", None)
+
+    gate, up = w.project(x, "gate", "mlp"), w.project(x, "up", "mlp")
+    if is_on_cpu(w.mesh):
+        # The backward pass computes the activation again. That costs less than keeping four more arrays of this width.
+        return jax.checkpoint(project_down, prevent_cse=False)(gate, up)
+    return project_down(gate, up)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from policy.sharding import is_on_cpu
+
 type Inputs = Float[Array, "rows tokens in"]
 type Outputs = Float[Array, "rows tokens out"]
 type Weight = Float[Array, "out in"]
@@ -27,7 +29,7 @@ def einsum(formula: str, a: jax.Array, b: jax.Array, out: Any = None) -> jax.Arr
 
 def linear(x: Inputs, weight: Weight, mesh: Mesh, out: Any = None) -> Outputs:
     """Returns `x @ weight.T`. `out` is the result's dtype, if that is not the inputs'."""
-    if mesh.devices.flat[0].platform != "cpu":
+    if not is_on_cpu(mesh):
         return einsum("rti,oi->rto", x, weight, out)
     if x.shape[0] * x.shape[1] <= FEW_TOKENS:
         return product_of_few(x.reshape(-1, x.shape[-1]), weight, out).reshape(*x.shape[:2], -1)

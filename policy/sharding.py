@@ -25,6 +25,11 @@ def make_mesh(devices: Sequence[jax.Device], tensor_parallel: int, expert_parall
     return Mesh(np.array(devices).reshape(-1, expert_parallel, tensor_parallel), ("fsdp", "expert", "tensor"))
 
 
+def is_on_cpu(mesh: Mesh) -> bool:
+    """The default backend would not tell, since that is the CPU when compiling for other hardware."""
+    return mesh.devices.flat[0].platform == "cpu"
+
+
 def row_axes(mesh: Mesh) -> MeshAxes:
     """Returns the axes of the mesh over which a micro-batch's rows are spread."""
     return ("fsdp", "expert") if "expert" in mesh.shape else "fsdp"

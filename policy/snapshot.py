@@ -15,6 +15,10 @@ from jax.sharding import Sharding
 
 from policy.base.errors import PacelineError
 
+CPU_CHECKSUM_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+"""That pass cuts a long sum into short ones, which floats need and integers do not. It also makes a CPU copy the tensor
+first, so that a checksum takes about ten times as long."""
+
 
 class Snapshot(Protocol):
     """An engine loads its weights through this interface, wherever they come from."""
@@ -37,13 +41,14 @@ def checksum(x: jax.Array, keep_first_axis: bool = False) -> jax.Array:
 
 # One small program for each distinct shape compiles faster than one for the whole model.
 _checksum = jax.jit(checksum)
+_checksum_on_cpu = jax.jit(checksum, compiler_options=CPU_CHECKSUM_OPTIONS)
 
 
 def checksums(tensors: Mapping[str, jax.Array]) -> dict[str, int]:
     """Returns each tensor's checksum, by name."""
     if jax.default_backend() == "cpu":
         # On the CPU backend, many collectives in flight at once can deadlock, so each sum is awaited.
-        return {name: int(_checksum(tensor)) for name, tensor in tensors.items()}
+        return {name: int(_checksum_on_cpu(tensor)) for name, tensor in tensors.items()}
     sums = jax.device_get([_checksum(tensor) for tensor in tensors.values()])
     return dict(zip(tensors, map(int, sums), strict=True))
 

@@ -34,8 +34,10 @@ HIDDEN_BUFFERS = 4
 MLP_BUFFERS = 4
 HEAD_BUFFERS = 2
 DENSE_SCORE_BUFFERS = 3
+KEPT_SCORE_BUFFERS = 1
+CPU_KEPT_MLP_BUFFERS = 2
 HEAD_NORM_BUFFERS = 3
-GATHERED_WEIGHT_BUFFERS = 3
+GATHERED_WEIGHT_BUFFERS = {"cpu": 2, "tpu": 3, "gpu": 3}
 LEARNER_LOGIT_BUFFERS = 2
 SAMPLER_LOGIT_BUFFERS = 4
 PAIR_BUFFERS = 2
@@ -111,19 +113,25 @@ def learner_memory(
     if remat:
         kept_by_each_layer = tokens * arch.hidden * size
     else:
-        # A layer then keeps all that it computed, and its gathered weights, for the backward pass.
-        kept_by_each_layer = tokens * (layer_work + _head_norm_work(arch, tensor)) + gathered_layer * size
+        # A layer then keeps most of what it computed, and its gathered weights, for the backward pass.
+        kept = layer_work - _not_kept_bytes(arch, platform, dtype, tensor, tokens // rows)
+        kept_by_each_layer = tokens * (kept + _head_norm_work(arch, tensor)) + gathered_layer * size
 
     # The backward pass goes through the head, with a float32 gradient and a chunk of logits, and then the layers.
-    layer_gradients = trained_in_layers * MASTER_BYTES
+    not_yet_added = trained_in_layers
+    if platform == "cpu":
+        # A layer adds its gradient to the step's sum at once, unless it is in a pattern, whose stacks are reshaped.
+        not_yet_added = trained_in_layers * _layers_in_patterns(arch) // arch.layers
+    layer_gradients = not_yet_added * MASTER_BYTES
     logits = min(tokens, rows * LOGIT_CHUNK_TOKENS[platform]) * arch.vocab // tensor
     at_head = (
         head * size
         + trained_head * MASTER_BYTES
         + LEARNER_LOGIT_BUFFERS * FLOAT32_BYTES * logits
-        + trained_in_layers * (MASTER_BYTES - size)
+        + not_yet_added * (MASTER_BYTES - size)
     )
-    at_layers = layer_gradients + tokens * layer_work + GATHERED_WEIGHT_BUFFERS * size * (trained_head + gathered_layer)
+    gathered = GATHERED_WEIGHT_BUFFERS[platform] * size * (trained_head + gathered_layer)
+    at_layers = layer_gradients + tokens * layer_work + gathered
     if platform == "tpu":
         # Splash's second pass has results of its own, which no layer keeps once they are merged with the first's.
         at_layers += tokens * HEAD_BUFFERS * size * _widest_heads(arch) // tensor
@@ -206,6 +214,11 @@ def _largest_repeat(arch: Architecture, fsdp: int, tensor: int) -> int:
     return max(repeats, default=0)
 
 
+@cache
+def _layers_in_patterns(arch: Architecture) -> int:
+    return sum(len(stack.layers) for block in blocks(arch) if block.repeats > 1 for stack in block.stacks)
+
+
 def _widest_heads(arch: Architecture) -> int:
     """Returns the size of one token's queries and keys, in the layer where that is largest."""
     return max(((one.heads + one.kv_heads) * one.head_size for one in arch.attentions), default=0)
@@ -233,7 +246,7 @@ def layer_bytes(arch: Architecture, element_bytes: int, tensor: int, spread: int
     if deltanet := _deltanet(arch):
         values = deltanet.heads * deltanet.value_size
         mixer = max(mixer, DELTA_CHANNEL_BUFFERS * deltanet.channels + DELTA_VALUE_BUFFERS * values)
-    mlp = max((kind.feed_forward.width for kind in arch.kinds if isinstance(kind.feed_forward, Mlp)), default=0)
+    mlp = _widest_mlp(arch)
     routed = 0
     if experts := arch.experts:
         mlp = experts.shared_width
@@ -247,12 +260,30 @@ def learner_layer_bytes(
 ) -> int:
     """Returns the bytes that one of the learner's layers computes for each token in a row of `tokens`."""
     work = layer_bytes(arch, BYTES[dtype], tensor, ATTENTION_SPREAD[platform], expert)
-    has_dense_attention = platform == "cpu" or (platform == "gpu" and not fits_cudnn(arch, dtype))
-    if has_dense_attention:
+    if _has_dense_attention(arch, platform, dtype):
         work += DENSE_SCORE_BUFFERS * FLOAT32_BYTES * tokens * arch.heads // tensor
     if deltanet := _deltanet(arch):
         work += DELTA_STATES_PER_CHUNK * FLOAT32_BYTES * math.prod(deltanet.state_shape) // DELTA_CHUNK // tensor
     return work
+
+
+def _not_kept_bytes(arch: Architecture, platform: Platform, dtype: Dtype, tensor: int, tokens: int) -> int:
+    """Returns the part of `learner_layer_bytes` that a layer does not keep for the backward pass."""
+    total = 0
+    if _has_dense_attention(arch, platform, dtype):
+        total += (DENSE_SCORE_BUFFERS - KEPT_SCORE_BUFFERS) * FLOAT32_BYTES * tokens * arch.heads // tensor
+    if platform == "cpu" and not arch.experts:
+        total += (MLP_BUFFERS - CPU_KEPT_MLP_BUFFERS) * BYTES[dtype] * _widest_mlp(arch) // tensor
+    return total
+
+
+def _has_dense_attention(arch: Architecture, platform: Platform, dtype: Dtype) -> bool:
+    return platform == "cpu" or (platform == "gpu" and not fits_cudnn(arch, dtype))
+
+
+@cache
+def _widest_mlp(arch: Architecture) -> int:
+    return max((kind.feed_forward.width for kind in arch.kinds if isinstance(kind.feed_forward, Mlp)), default=0)
 
 
 @cache

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from learner.gradient import accumulate
+from learner.gradient import accumulate, add_afterwards
 from learner.update import Learner
 from policy.base.config import Lora
 from policy.base.episodes import Segment
@@ -51,6 +51,16 @@ def test_the_gradient_is_the_naive_one_whatever_the_packing_or_mesh(tiny, tmp_pa
     assert gradient.sums.loss / sum(len(e.tokens) for group in groups for e in group.episodes) == pytest.approx(
         loss, abs=1e-5
     )
+
+
+def test_an_accelerators_way_of_adding_up_micro_batches_gives_the_naive_gradient(tiny, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("learner.gradient.add_in_place", lambda *given: calls.append(1) or add_afterwards(*given))
+    # No other test has this size, so the program is traced now.
+    learner, groups = make_learner(tiny(), tmp_path, devices=2, micro_batch_tokens=31), random_groups(0)
+    _, expected = naive_gradient(reference_model(tiny()), groups)
+    assert_trees_close(by_name(learner, gradient_of(learner, groups).arrays), expected, 1e-5)
+    assert calls
 
 
 def test_the_whole_gradient_through_splash(tiny, tmp_path):

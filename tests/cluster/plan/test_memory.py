@@ -132,7 +132,7 @@ def test_what_a_pattern_of_layers_adds_is_near_what_the_cpus_compiler_reports():
         program = Program(arch, mesh, "float32", row_shape("xla", 64, 64, 64), 1.0, GRPO, remat=True)
         compiled = Programs(arch, mesh, "float32", OptimizerConfig(), None).lower_gradient(program).compile()
         used = learner_memory(arch, "cpu", "float32", fsdp=1, tensor=1, tokens=64, remat=True, reference=False)
-        return used.activations, compiled.memory_analysis().temp_size_in_bytes
+        return used.gradients + used.activations, compiled.memory_analysis().temp_size_in_bytes
 
     with_pattern, uniform = estimated_and_compiled(None), estimated_and_compiled(["full_attention"] * 26)
     assert with_pattern[0] - uniform[0] == pytest.approx(with_pattern[1] - uniform[1], rel=0.2)
