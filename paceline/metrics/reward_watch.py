@@ -1,7 +1,7 @@
 """Reports failing reward functions and environments, and stops a run in which they go on failing."""
 
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -12,7 +12,7 @@ from policy.base.metric_names import Metric
 log = logging.getLogger("paceline")
 
 RECENT_EPISODES = 100
-"""`rewards.max_failure_rate` applies to this many of the latest episodes."""
+"""`rewards.max_failure_rate` applies to this many of the latest episodes, of the whole run and of each named source."""
 COUNTED_BY = {"timeout": Metric.REWARD_TIMEOUTS, "error": Metric.REWARD_ERRORS}
 """The metric that counts each kind of failure."""
 
@@ -20,7 +20,8 @@ COUNTED_BY = {"timeout": Metric.REWARD_TIMEOUTS, "error": Metric.REWARD_ERRORS}
 class RewardWatch:
     def __init__(self, max_failure_rate: float) -> None:
         self._max_failure_rate = max_failure_rate
-        self._failed: deque[bool] = deque(maxlen=RECENT_EPISODES)
+        self._failed: dict[str | None, deque[bool]] = defaultdict(lambda: deque(maxlen=RECENT_EPISODES))
+        """Which recent episodes have failed, for each named source, and under None for all."""
         self._reported: set[tuple[str, str]] = set()
 
     def check_group(self, group: Group) -> None:
@@ -28,13 +29,21 @@ class RewardWatch:
 
         Call it as soon as the group is scored, so that a large step does not go on failing to its end.
         """
-        self._failed.extend(episode.failed for episode in group.episodes)
         for failure in group.failures:
             self._report_once(failure)
-        failed = self._failed.count(True)
+        self._check_rate(group, None)
+        if group.prompt.source:
+            # Among all episodes, a small source could fail every time and stay under the limit.
+            self._check_rate(group, group.prompt.source)
+
+    def _check_rate(self, group: Group, source: str | None) -> None:
+        recent = self._failed[source]
+        recent.extend(episode.failed for episode in group.episodes)
+        failed = recent.count(True)
         if group.failures and failed > self._max_failure_rate * RECENT_EPISODES:
+            episodes = f"episodes of {source}" if source else "episodes"
             limit = f"rewards.max_failure_rate={self._max_failure_rate:g}"
-            _stop(f"{failed} of the last {len(self._failed)} episodes could not be scored, over {limit}", group)
+            _stop(f"{failed} of the last {len(recent)} {episodes} could not be scored, over {limit}", group)
 
     def check_batch(self, groups: Sequence[Group]) -> None:
         """Stops the run if no episode of a whole step or evaluation could be scored."""

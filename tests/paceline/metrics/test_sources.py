@@ -3,8 +3,10 @@
 import pytest
 from scipy.stats import binomtest
 
+from paceline import PacelineError
 from paceline.metrics.figures import evaluation_metrics, step_metrics
 from paceline.metrics.progress import evaluation_line
+from paceline.metrics.reward_watch import RewardWatch
 from paceline.metrics.warnings import RunWarnings
 from policy.base.episodes import Episode, Failure, Group, Prompt
 from policy.base.metric_names import held_out_sets, training_sources
@@ -15,7 +17,13 @@ def group(source, function, *scores, failed=None):
     """`function` gave the scores. `failed` names the function whose calls failed, if any did."""
     episodes = (
         Episode(
-            (5,), (-1,), 0, "stop", reward=score, rewards={"math": None, "own": None, function: score}, failed=failed
+            (5,),
+            (-1,),
+            0,
+            "stop",
+            reward=score,
+            rewards={"math": None, "own": None, function: score},
+            failed=bool(failed),
         )
         for score in scores
     )
@@ -80,3 +88,11 @@ def test_a_set_that_gets_worse_is_named_although_the_pooled_accuracy_holds():
         warnings.add(step, HEALTHY | {"reward/mean": step / 10})
     (warning,) = warnings.add(6, evaluation(0, 1))
     assert "the accuracy on lab/sums fell from 1.00 to 0.00" in warning
+
+
+def test_a_small_source_whose_reward_keeps_failing_stops_the_run():
+    watch, broken = RewardWatch(0.5), group("math", "own", None, None, failed="own")
+    for one in (*GROUPS[:2], *GROUPS[:2], broken) * 25:
+        watch.check_group(one)
+    with pytest.raises(PacelineError, match="52 of the last 52 episodes of math could not be scored"):
+        watch.check_group(broken)
