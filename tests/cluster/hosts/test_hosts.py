@@ -86,10 +86,14 @@ def test_one_host_is_divided_as_planned_and_a_second_job_waits_for_it(machines, 
     assert not any("MEGASCALE_NUM_SLICES" in record for record in records)
 
 
-def test_samplers_in_a_group_of_their_own(machines, task, tmp_path):
+def test_samplers_in_a_group_of_their_own_are_sent_only_what_changed(machines, task, tiny, tmp_path):
     arguments = *task, *V7X, "cluster.sampler_topology=2x2x1", "cluster.samplers=2", "rollout.tensor_parallel=4"
-    finish(machines.train(*arguments))
+    # At this rate only the weights nearest to 0 move. The samplers' checksums stop a run that misses one.
+    finish(machines.train(*arguments, "optimizer.learning_rate=1e-10"))
     assert_trained(tmp_path / "run")
+    before, after = (load_file(folder / "model.safetensors") for folder in (tiny(), tmp_path / "run" / "model"))
+    assert any((before[name] != after[name]).any() for name in after)
+    assert 0 < metrics(tmp_path / "run")[-1]["sync/bytes"] < 0.1 * sum(tensor.nbytes for tensor in after.values())
     expected = [("LearnerActor", 0, [0, 1, 2, 3]), ("SamplerActor", 1, [0, 1]), ("SamplerActor", 1, [2, 3])]
     assert seats_taken(machines.take_records(), ["own-0", "spot-0"]) == seats_in_plan(arguments) == expected
 
