@@ -5,6 +5,7 @@ WORKLOAD ?= cpu
 FAULTS ?= 100
 KUBE := .kubernetes
 UV := $(VENV)/bin/uv
+DENO := DENO_NO_UPDATE_CHECK=1 "$(abspath $(VENV))/bin/deno"
 # Without bytecode, Ray's agent can take so long to import that the raylet gives up on it.
 INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraints.txt
 
@@ -56,6 +57,7 @@ check: $(VENV)/.check
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+	cd paceline/report/web && $(DENO) fmt --check && $(DENO) lint && $(DENO) check
 
 bench: install .venv-trl/.installed $(if $(filter cpu,$(WORKLOAD)),,.venv-tunix/.installed)
 	$(if $(filter gpu,$(WORKLOAD)),$(INSTALL) --python $(VENV) --editable '.[cuda]')

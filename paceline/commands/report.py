@@ -3,14 +3,14 @@
 import logging
 
 from paceline.report.page import render
-from paceline.report.plots import COLOURS
+from paceline.report.plots import STYLES
 from paceline.runs.stored import open_run
 from policy.base.errors import PacelineError
 from policy.base.storage import open_path, write_whole
 
 log = logging.getLogger("paceline")
 
-MOST_RUNS = len(COLOURS)
+MOST_RUNS = STYLES
 """Each run in a comparison needs a colour of its own."""
 
 

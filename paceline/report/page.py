@@ -1,21 +1,30 @@
 """Puts the report together. Text from users and models reaches the page as JSON or through autoescaping."""
 
+import base64
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean, median
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader
 
-from paceline.metrics.formatting import duration
-from paceline.metrics.warnings import FEW_STEPS, RunWarnings
-from paceline.report.excerpts import as_json, before_and_after, training_steps
-from paceline.report.plots import plots
+from paceline.report import summary
+from paceline.report.excerpts import training_steps
+from paceline.report.fitting import as_json
+from paceline.report.held_out import held_out
+from paceline.report.kept_steps import kept_steps
+from paceline.report.labels import run_labels, run_names
+from paceline.report.plots import line_plots
+from paceline.report.run_settings import Settings, changed_from_defaults, differences, judges_of, read_settings
+from paceline.report.series import rows_with
+from paceline.report.time_plot import time_plot
 from paceline.runs.stored import StoredRun
 from policy.base.metric_names import Metric
+from policy.base.storage import is_remote
 
-# All runs in a report divide these two between them. With Plotly's 5 MB, the file then stays under 10 MB.
-TRAINING_EPISODE_BYTES = 3_000_000
+WEB = Path(__file__).with_name("web")
+# All runs in a report divide these two between them. With Plotly's 5 MB and the plots, the file then stays under 10 MB.
+TRAINING_EPISODE_BYTES = 2_700_000
 HELD_OUT_EPISODE_BYTES = 800_000
 
 
@@ -23,61 +32,64 @@ def render(runs: Sequence[StoredRun]) -> bytes:
     """Returns the HTML of a report on one run, or of one that compares several."""
     from plotly.offline import get_plotlyjs
 
-    named = _by_name(runs)
-    data = {
-        "plots": plots({name: run.metrics for name, run in named.items()}),
-        "runs": [
+    names = run_names([str(run.path) if is_remote(str(run.path)) else os.path.abspath(run.path) for run in runs])
+    labels = run_labels(names)
+    settings = [read_settings(run) for run in runs]
+    data = {"plots": _plots(runs, labels), "runs": _answers(runs, labels, settings)}
+    summaries = [
+        {
+            "name": name,
+            "label": label,
+            "warnings": summary.warnings(run),
+            "inputs": summary.inputs(of_run),
+            "results": summary.results(run),
+            "progress": summary.progress(run),
+        }
+        for run, name, label, of_run in zip(runs, names, labels, settings, strict=True)
+    ]
+    template = Environment(loader=FileSystemLoader(WEB), autoescape=True).get_template("page.html")
+    page = template.render(
+        runs=summaries,
+        settings=differences(settings) if len(runs) > 1 else changed_from_defaults(settings[0]),
+        data=as_json(data),
+        plotly=get_plotlyjs(),
+        import_map=as_json({"imports": _modules()}),
+    )
+    return page.encode(errors="replace")
+
+
+def _plots(runs: Sequence[StoredRun], labels: Sequence[str]) -> list[dict[str, Any]]:
+    times = [time_plot(run.metrics, labels[index], len(runs), index) for index, run in enumerate(runs)]
+    lines = line_plots({label: run.metrics for label, run in zip(labels, runs, strict=True)})
+    # The page draws them in this order, and the times come first in the last section.
+    earlier = [plot for plot in lines if plot["section"] != "speed"]
+    return [*earlier, *filter(None, times), *(plot for plot in lines if plot["section"] == "speed")]
+
+
+def _answers(runs: Sequence[StoredRun], labels: Sequence[str], settings: Sequence[Settings]) -> list[dict[str, Any]]:
+    steps = kept_steps([run.metrics for run in runs])
+    answers = []
+    for run, label, of_run, kept in zip(runs, labels, settings, steps, strict=True):
+        judges = judges_of(of_run)
+        answers.append(
             {
-                "name": name,
-                "steps": training_steps(run, TRAINING_EPISODE_BYTES // len(runs)),
-                "heldOut": before_and_after(run, HELD_OUT_EPISODE_BYTES // len(runs)),
+                "label": label,
+                "judges": judges,
+                "stepCount": len(rows_with(run.metrics, Metric.STEP_TIME)),
+                "promptsPerStep": of_run["rl.prompts_per_step"],
+                "steps": training_steps(run, kept, judges, TRAINING_EPISODE_BYTES // len(runs)),
+                "heldOut": held_out(run, judges, HELD_OUT_EPISODE_BYTES // len(runs)),
             }
-            for name, run in named.items()
-        ],
+        )
+    return answers
+
+
+def _modules() -> dict[str, str]:
+    """Returns each of the page's modules as a data URL, by the name under which the others import it.
+
+    So the browser runs the very files that `make check` checks, from one file and without a bundler.
+    """
+    return {
+        f"report/{file.name}": f"data:text/javascript;base64,{base64.b64encode(file.read_bytes()).decode()}"
+        for file in sorted(WEB.glob("*.js"))
     }
-    summaries = {
-        name: {"model": run.record["settings"]["model.name"], "facts": _facts(run), "warnings": _warnings(run)}
-        for name, run in named.items()
-    }
-    template = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True).get_template("page.html")
-    return template.render(runs=summaries, data=as_json(data), plotly=get_plotlyjs()).encode(errors="replace")
-
-
-def _by_name(runs: Sequence[StoredRun]) -> dict[str, StoredRun]:
-    """Names each run after its folder, or by its whole path if another run's folder has the same name."""
-    names = [run.path.name for run in runs]
-    return {str(run.path) if names.count(run.path.name) > 1 else run.path.name: run for run in runs}
-
-
-def _facts(run: StoredRun) -> dict[str, str]:
-    """Returns the figures at the top of the page, by their labels."""
-    steps = [row for row in run.metrics if Metric.STEP_TIME in row]
-    seconds = [row[Metric.STEP_TIME] for row in steps]
-    last_step = steps[-1]["step"] if steps else 0
-
-    facts = {"Steps": f"{last_step:,} of {run.record['steps']:,}"}
-    if any(Metric.EVAL_ACCURACY in row for row in run.metrics):
-        facts["Held-out accuracy"] = _change(run.metrics, Metric.EVAL_ACCURACY)
-    else:
-        facts["Held-out reward"] = _change(run.metrics, Metric.EVAL_REWARD)
-    facts["Training reward"] = _change(run.metrics, Metric.REWARD, window=FEW_STEPS)
-    facts["Median step"] = f"{median(seconds):.1f} s" if seconds else "-"
-    facts["Time in steps"] = duration(sum(seconds))
-    return facts
-
-
-def _change(rows: Sequence[dict[str, Any]], name: Metric, window: int = 1) -> str:
-    """Shows the mean of a metric's first `window` values and, if it has more, the mean of its last ones."""
-    values = [row[name] for row in rows if row.get(name) is not None]
-    if not values:
-        return "-"
-    if len(values) <= window:
-        return f"{fmean(values):.2f}"
-    return f"{fmean(values[:window]):.2f} → {fmean(values[-window:]):.2f}"
-
-
-def _warnings(run: StoredRun) -> list[str]:
-    warnings = RunWarnings(run.record["steps"])
-    for row in run.metrics:
-        warnings.add(row["step"], row)
-    return [*run.losses(), *warnings.found.values()]

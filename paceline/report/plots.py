@@ -1,147 +1,158 @@
-"""Makes the report's plots, as traces for Plotly. To plot another metric, add it to `PLOTS`."""
+"""Chooses the report's plots of lines. To plot another metric, add it to `PLOTS`."""
 
-import math
-from collections.abc import Mapping, Sequence
-from itertools import batched, cycle
-from statistics import fmean
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import batched
+from typing import Any, Literal
 
-from policy.base.metric_names import PHASE_TIMES, REWARD_FUNCTION_PREFIX, Metric
+from paceline.report.series import Rows, metric_names, points_of
+from policy.base.metric_names import (
+    EVAL_PREFIX,
+    LOGGED_PREFIX,
+    REWARD_FUNCTION_PREFIX,
+    Metric,
+    held_out_sets,
+    of_source,
+    training_sources,
+)
 
-type Rows = Sequence[dict[str, Any]]
-type Trace = dict[str, Any]
-
+STYLES = 7
+"""The number of lines that a plot can tell apart. `web/styles.js` has a colour and a dash for each."""
 MOST_POINTS = 1000
 """The most points of one metric, over all runs together. A longer run shows the means of neighbouring steps."""
-POINTS_PER_BAR = 5
-"""A bar is wider than a point on a line, so a plot of bars has this many times fewer."""
-MARKERS_BELOW = 40
-"""A line with fewer points than this has a marker on each."""
-MOST_REWARD_FUNCTIONS = 12
-LONGEST_LABEL = 80
-
-GREY = "#6b7280"
-COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", GREY
-"""Colour-blind readers can tell these apart. They are from the palette of Okabe and Ito."""
-DASHES = "solid", "dot", "dash", "dashdot", "longdash"
-
-EACH_REWARD_FUNCTION = "Each reward function"
-PLOTS: dict[str, list[Metric]] = {
-    "Reward": [Metric.REWARD, Metric.FIRST_DRAW_REWARD],
-    "Held-out accuracy, with its 95% interval": [Metric.EVAL_ACCURACY],
-    # The metrics of this plot are named after the runs' own reward functions.
-    EACH_REWARD_FUNCTION: [],
-    "Held-out reward": [Metric.EVAL_REWARD],
-    "Answer length, in tokens": [Metric.TOKENS_PER_EPISODE],
-    "Share of answers cut off": [Metric.CUT_OFF],
-    "Turns and tool calls in an episode": [Metric.TURNS, Metric.CALL_FREQUENCY],
-    "Share of tool calls that gave an error": [Metric.FAILURE_FREQUENCY],
-    "Episodes that the environment failed or timed out": [Metric.ENV_RESTARTS, Metric.ENV_FAULTS, Metric.ENV_TIMEOUTS],
-    "Entropy, in nats a token": [Metric.ENTROPY],
-    "KL from the starting model": [Metric.KL],
-    "policy_gap, sampler against learner": [Metric.POLICY_GAP, Metric.CHECKED_GAP],
-    "Gradient norm, before clipping": [Metric.GRAD_NORM],
-}
-"""The title of each plot, and the metrics in it. A plot is left out if no run has any of its metrics."""
-OTHER_TIME = "other"
-"""The part of a step that belongs to none of its phases."""
+MOST_NAMES = 2 * STYLES
+"""The most sources, held-out sets, reward functions or logged metrics that are plotted."""
 
 
-def plots(runs: Mapping[str, Rows]) -> list[dict[str, Any]]:
-    """Returns the title and the traces of each plot. `runs` has the rows of metrics of each run, by its name."""
-    points = MOST_POINTS // len(runs)
-    figures = []
-    for title, metrics in PLOTS.items():
-        names = _reward_functions(runs) if title == EACH_REWARD_FUNCTION else metrics
-        if traces := _lines(runs, names, points):
-            figures.append({"title": title, "traces": traces})
-    for run, rows in runs.items():
-        if steps := [row for row in rows if Metric.STEP_TIME in row]:
-            title = "Where a step's seconds went"
-            if len(runs) > 1:
-                title += f", in {run}"
-            figures.append({"title": title, "traces": _time_bars(steps, points // POINTS_PER_BAR)})
-    return figures
+@dataclass(frozen=True)
+class Plot:
+    section: Literal["learning", "health", "speed"]
+    title: str
+    lines: Mapping[str, str]
+    """The label of each metric in the plot, by the metric's name. The label is empty if the title says it all."""
+    note: str = ""
 
 
-def _reward_functions(runs: Mapping[str, Rows]) -> list[str]:
-    """Returns the metrics of the runs' reward functions. A single function needs no plot beside the reward's."""
-    last_rows = [rows[-1] for rows in runs.values() if rows]
-    names = sorted({name for row in last_rows for name in row if name.startswith(REWARD_FUNCTION_PREFIX)})
-    return names[:MOST_REWARD_FUNCTIONS] if len(names) > 1 else []
+REWARD = Plot("learning", "Reward", {Metric.REWARD: "", Metric.FIRST_DRAW_REWARD: "first draws"})
+ACCURACY_TITLE = "Held-out accuracy, with its 95% interval"
+PLOTS = [
+    Plot("learning", "KL from the teacher", {"teacher_kl": ""}),
+    Plot("health", "Answer length, in tokens", {Metric.TOKENS_PER_EPISODE: ""}),
+    Plot("health", "Share of answers cut off", {Metric.CUT_OFF: ""}),
+    Plot("health", "Share of groups whose rewards are all equal", {Metric.ZERO_VARIANCE: ""}),
+    Plot("health", "Turns and tool calls in an episode", {Metric.TURNS: "turns", Metric.CALL_FREQUENCY: "tool calls"}),
+    Plot("health", "Share of tool calls that gave an error", {Metric.FAILURE_FREQUENCY: ""}),
+    Plot(
+        "health",
+        "Episodes that the environment failed or timed out",
+        {Metric.ENV_RESTARTS: "begun again", Metric.ENV_FAULTS: "left out", Metric.ENV_TIMEOUTS: "timed out"},
+    ),
+    Plot("health", "Entropy, in nats a token", {Metric.ENTROPY: ""}),
+    Plot("health", "KL from the starting model", {Metric.KL: ""}),
+    Plot(
+        "health",
+        "policy_gap, sampler against learner",
+        {Metric.POLICY_GAP: "newest weights", Metric.CHECKED_GAP: "same weights"},
+    ),
+    Plot("health", "Gradient norm, before clipping", {Metric.GRAD_NORM: ""}),
+    Plot("speed", "Largest lag, in versions", {Metric.MAX_LAG: ""}),
+    Plot("speed", "Samplers", {Metric.SAMPLERS: ""}),
+    Plot("speed", "Seconds that a sampler stood still for new weights", {Metric.SWAP_TIME: ""}),
+    Plot("speed", "Bytes of weights that a sampler fetched", {Metric.SYNC_BYTES: ""}),
+    Plot("speed", "Model FLOPs utilisation", {Metric.MFU: "all chips", Metric.LEARNER_MFU: "learner"}),
+]
+"""A plot is left out if no run has any of its metrics."""
+USUAL_VALUES: dict[str, float] = {Metric.MAX_LAG: 0, Metric.SAMPLERS: 1, Metric.SYNC_BYTES: 0}
+"""A metric is left out if it has this value in every step of every run."""
 
 
-def _lines(runs: Mapping[str, Rows], names: Sequence[str], points: int) -> list[Trace]:
-    """Returns a line for each metric of each run.
-
-    Colours tell the metrics of a single run apart. With several runs, colours stand for runs and dashes for metrics.
-    """
-    traces = []
-    for (run, rows), run_colour in zip(runs.items(), cycle(COLOURS)):
-        for name, metric_colour, dash in zip(names, cycle(COLOURS), cycle(DASHES)):
-            line = _series(rows, name, points)
-            if not line["x"]:
-                continue
-            if len(runs) == 1:
-                label, style = _short_name(name), {"color": metric_colour}
-            else:
-                # The plot's title already names its first metric, unless it shows reward functions.
-                is_in_title = name == names[0] and not name.startswith(REWARD_FUNCTION_PREFIX)
-                label = run if is_in_title else f"{run} {_short_name(name)}"
-                style = {"color": run_colour, "dash": dash}
-            if name == Metric.EVAL_ACCURACY:
-                traces.append(_accuracy_interval(rows, points, style["color"]))
-            mode = "lines+markers" if len(line["x"]) < MARKERS_BELOW else "lines"
-            traces.append(line | {"name": _as_text(label), "line": style, "mode": mode})
-    return traces
+def line_plots(runs: Mapping[str, Rows]) -> list[dict[str, Any]]:
+    """Returns the plots in the form that the page reads. `runs` has the rows of metrics of each run, by its label."""
+    names = _names_worth_plotting([row for rows in runs.values() for row in rows])
+    plots = []
+    for plot in [REWARD, *_plots_of_own_names(names), *PLOTS]:
+        present = [name for name in plot.lines if name in names]
+        if len(runs) == 1:
+            plots += _plots_of_one_run(plot, present, *runs.values())
+        else:
+            plots += [_plot_of_runs(plot, name, runs) for name in present]
+    return plots
 
 
-def _series(rows: Rows, name: str, points: int) -> Trace:
-    """Returns at most `points` points of a metric. Each is the mean of some steps, and lies at the last of them."""
-    present = [row for row in rows if row.get(name) is not None]
-    steps_per_point = max(1, math.ceil(len(present) / points))
-    steps, means = [], []
-    for neighbours in batched(present, steps_per_point):
-        mean = fmean(row[name] for row in neighbours)
-        steps.append(neighbours[-1]["step"])
-        means.append(float(f"{mean:.4g}"))
-    return {"x": steps, "y": means}
-
-
-def _accuracy_interval(rows: Rows, points: int, colour: str) -> Trace:
-    """Returns the interval as a filled shape, whose outline runs along the low ends and back along the high ones."""
-    low = _series(rows, Metric.EVAL_ACCURACY_LOW, points)
-    high = _series(rows, Metric.EVAL_ACCURACY_HIGH, points)
+def _names_worth_plotting(rows: Rows) -> set[str]:
     return {
-        "x": low["x"] + high["x"][::-1],
-        "y": low["y"] + high["y"][::-1],
-        "fill": "toself",
-        "fillcolor": colour,
-        "opacity": 0.18,
-        "mode": "none",
-        "hoverinfo": "skip",
-        "showlegend": False,
+        name for name in metric_names(rows) if any(row.get(name) not in (None, USUAL_VALUES.get(name)) for row in rows)
     }
 
 
-def _time_bars(steps: Rows, bars: int) -> list[Trace]:
-    """Returns a trace of stacked bars for each phase of a step, and a grey one for the rest of its time."""
-    rows = []
-    for row in steps:
-        in_phases_s = sum(row[phase] for phase in PHASE_TIMES)
-        rows.append(row | {OTHER_TIME: max(0, row[Metric.STEP_TIME] - in_phases_s)})
-    traces = []
-    for name, colour in [*zip(PHASE_TIMES, cycle(COLOURS)), (OTHER_TIME, GREY)]:
-        marker = {"color": colour, "line": {"width": 0}}
-        traces.append(_series(rows, name, bars) | {"type": "bar", "name": _short_name(name), "marker": marker})
-    return traces
+def _plots_of_own_names(names: set[str]) -> Iterator[Plot]:
+    """Yields the plots that depend on what the runs call their held-out sets, sources, rewards and logged metrics."""
+    sets, sources = held_out_sets(names), training_sources(names)
+    functions, logged = _after(REWARD_FUNCTION_PREFIX, names), _after(LOGGED_PREFIX, names)
+
+    def of_sets(metric: Metric) -> dict[str, str]:
+        # Several sets are never pooled into one line, which would hide that one of them got worse.
+        if len(sets) < 2:
+            return {metric: ""}
+        return {of_source(metric, name): name for name in sets}
+
+    yield _bounded(ACCURACY_TITLE, of_sets(Metric.EVAL_ACCURACY))
+    if len(sources) > 1:
+        yield _bounded("Reward of each source", {of_source(Metric.REWARD, name): name for name in sources})
+    if len(functions) > 1:
+        yield _bounded("Each reward function", {REWARD_FUNCTION_PREFIX + name: name for name in functions})
+    yield _bounded("Held-out reward", of_sets(Metric.EVAL_REWARD))
+    # Logged metrics have no scale in common, so each gets a plot.
+    for name in logged[:MOST_NAMES]:
+        yield Plot("health", LOGGED_PREFIX + name, {LOGGED_PREFIX + name: ""}, _left_out(len(logged)))
 
 
-def _short_name(name: str) -> str:
-    """Returns the part of a metric's name after its last slash."""
-    return name.rpartition("/")[2]
+def _after(prefix: str, names: set[str]) -> list[str]:
+    return sorted(name.removeprefix(prefix) for name in names if name.startswith(prefix))
 
 
-def _as_text(label: str) -> str:
-    """Shortens a label, and escapes it, since Plotly would read tags in it as markup."""
-    return label[:LONGEST_LABEL].replace("&", "&amp;").replace("<", "&lt;")
+def _bounded(title: str, lines: dict[str, str]) -> Plot:
+    return Plot("learning", title, dict(list(lines.items())[:MOST_NAMES]), _left_out(len(lines)))
+
+
+def _left_out(count: int) -> str:
+    return f"The first {MOST_NAMES} of {count:,} are plotted. metrics.jsonl has them all." if count > MOST_NAMES else ""
+
+
+def _plots_of_one_run(plot: Plot, names: Sequence[str], rows: Rows) -> Iterator[dict[str, Any]]:
+    """Yields a plot with a line for each metric, or several if there are more metrics than styles."""
+    for some in batched(names, STYLES):
+        series = [
+            _line(rows, name, MOST_POINTS) | {"label": plot.lines[name] or name, "style": style, "run": 0}
+            for style, name in enumerate(some)
+        ]
+        has_legend = any(plot.lines[name] for name in some)
+        yield _described(plot, some[0]) | {"title": plot.title, "series": series, "hasLegend": has_legend}
+
+
+def _plot_of_runs(plot: Plot, name: str, runs: Mapping[str, Rows]) -> dict[str, Any]:
+    """Returns a plot of one metric, with a line for each run. A run has the same style in every plot."""
+    lines = [
+        _line(rows, name, MOST_POINTS // len(runs)) | {"label": label, "style": index, "run": index}
+        for index, (label, rows) in enumerate(runs.items())
+    ]
+    title = f"{plot.title}: {plot.lines[name]}" if plot.lines[name] else plot.title
+    return _described(plot, name) | {"title": title, "series": [one for one in lines if one["x"]], "hasLegend": True}
+
+
+def _described(plot: Plot, name: str) -> dict[str, Any]:
+    return {
+        "section": plot.section,
+        "note": plot.note,
+        "isHeldOut": name.startswith(EVAL_PREFIX),
+        "marksKeptSteps": name in (Metric.REWARD, "teacher_kl"),
+    }
+
+
+def _line(rows: Rows, name: str, points: int) -> dict[str, Any]:
+    line: dict[str, Any] = {"kind": "line", **points_of(rows, name, points)}
+    # The ends of an accuracy's interval have its name, with a suffix.
+    if name.startswith(EVAL_PREFIX) and name.endswith("/accuracy"):
+        line["low"] = points_of(rows, f"{name}_low", points)["y"]
+        line["high"] = points_of(rows, f"{name}_high", points)["y"]
+    return line

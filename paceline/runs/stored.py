@@ -28,6 +28,8 @@ EPISODE_KEYS = {"ticket", "prompt", "text", "tokens", "finish", "reward", "rewar
 class StoredRun:
     def __init__(self, path: epath.Path) -> None:
         self.path = path
+        self.episode_counts: dict[tuple[str, int], int] = {}
+        """How many episodes each file holds, by its kind and number, once `episodes` has begun to read it."""
         self._lost_episodes: list[str] = []
 
     @cached_property
@@ -84,7 +86,11 @@ class StoredRun:
             self._lost_episodes.append(f"{file} is missing.")
             return
         try:
-            yield from _unpack_episodes(file)
+            with file.open("rb") as stream:
+                unpacker = msgpack.Unpacker(stream, strict_map_key=False)
+                count = self.episode_counts[kind, number] = unpacker.read_array_header()
+                for _ in range(count):
+                    yield _checked_episode(unpacker.unpack())
         except (ValueError, TypeError, msgpack.UnpackException):
             self._lost_episodes.append(f"{file} is cut short or garbled, so some of its episodes are left out.")
 
@@ -135,14 +141,10 @@ class StoredRun:
                 raise PacelineError(f"Cannot read the run in {self.path}: {error}. Check the path.") from None
 
 
-def _unpack_episodes(file: epath.Path) -> Iterator[dict[str, Any]]:
-    with file.open("rb") as stream:
-        unpacker = msgpack.Unpacker(stream, strict_map_key=False)
-        for _ in range(unpacker.read_array_header()):
-            episode = unpacker.unpack()
-            if not (isinstance(episode, dict) and episode.keys() >= EPISODE_KEYS):
-                raise ValueError("This is no episode.")
-            yield episode
+def _checked_episode(episode: Any) -> dict[str, Any]:
+    if not (isinstance(episode, dict) and episode.keys() >= EPISODE_KEYS):
+        raise ValueError("This is no episode.")
+    return episode
 
 
 def open_run(name: str) -> StoredRun:

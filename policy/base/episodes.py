@@ -35,6 +35,14 @@ class Prompt:
     answer: str | None = None
     """The answer to show beside the model's: `gold`, or else the row's answer column as text."""
 
+    @property
+    def question(self) -> str | None:
+        """The user's last message, without the chat template. It is None if the prompt has no such message."""
+        if isinstance(self.content, str):
+            return self.content
+        asked = next((one.get("content") for one in reversed(self.content) if one.get("role") == "user"), None)
+        return asked if isinstance(asked, str) else None
+
 
 class Segment(NamedTuple):
     """A stretch of an episode that one version of the weights sampled, or that the environment wrote."""

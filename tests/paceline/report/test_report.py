@@ -1,76 +1,40 @@
+"""What the report chooses to show. These tests read the page's data, and need no browser."""
+
 import json
 import os
 import random
-import shutil
+import re
+from pathlib import Path
 
-import msgpack
 import pytest
-from typer.testing import CliRunner
 
-from paceline.cli import app
-
-HOSTILE = '</script><script>window.hacked = 1</script><!-- <img src="http://localhost:1/x" onerror="window.hacked = 2">'
-NAMES = "reward/mean rewards/math rewards/<b>judge tokens/per_episode entropy kl policy_gap grad_norm cut_off"
-NAMES += " time/sample time/score time/learn time/sync"
-
-
-def write_run(folder, steps, text=lambda step, index: f"answer {index} of step {step}", groups=2):
-    """Steps that the report will not show share one file."""
-    draw, rows = random.Random(0), []
-
-    def episodes(step, size):
-        return msgpack.packb(
-            [
-                {
-                    "ticket": i // size,
-                    "prompt": f"question {i // size}",
-                    "text": text(step, i),
-                    "tokens": [1, 2],
-                    "finish": "length" if i == 1 else "stop",
-                }
-                | {
-                    "reward": (i + step) % 2,
-                    "rewards": {"math": 1, "<b>judge": None},
-                    "advantage": i % 2 - 0.5 if size > 1 else None,
-                }
-                for i in range(groups * size)
-            ]
-        )
-
-    for kind in ("episodes", "eval"):
-        (folder / kind).mkdir(parents=True)
-    for step in range(steps + 1):
-        row = {name: draw.random() for name in NAMES.split()} | {
-            "time/step": 4,
-            "reward/zero_variance": 1,
-            "reward/timeouts": 0,
-        }
-        rows.append(
-            {"step": step}
-            | (row if step else {})
-            | {f"eval/{name}": draw.random() for name in ("reward", "accuracy", "accuracy_low", "accuracy_high")}
-        )
-        if step > 3:
-            os.link(folder / "episodes" / "3.msgpack", folder / "episodes" / f"{step}.msgpack")
-        elif step:
-            (folder / "episodes" / f"{step}.msgpack").write_bytes(episodes(step, 4))
-    for step in (0, steps):
-        (folder / "eval" / f"{step}.msgpack").write_bytes(episodes(step, 1))
-    (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (folder / "run.json").write_text(json.dumps({"format": 1, "steps": steps, "settings": {"model.name": HOSTILE}}))
-    return folder
+from paceline.report.kept_steps import MOST_EVEN_STEPS, MOST_MOVES, kept_steps, reward_moves
+from paceline.report.labels import run_labels, run_names
+from paceline.runs.stored import StoredRun
+from policy.base.episodes import Prompt
+from tests.paceline.report.folders import episode, report, write_episodes, write_run
 
 
-def report(*folders):
-    result = CliRunner().invoke(app, ["report", *map(str, folders)])
-    assert result.exit_code == 0, result.output
-    return result.stdout.strip()
+def data_of(*folders):
+    return json.loads(re.search(r'application/json">(.*?)</script>', Path(report(*folders)).read_text())[1])
+
+
+def noisy(level, steps, seed=0):
+    draw = random.Random(seed)
+    return [{"step": step, "reward/mean": level(step) + draw.gauss(0, 0.05)} for step in range(1, steps + 1)]
 
 
 @pytest.mark.parametrize("runs", [1, 3])
-def test_ten_thousand_steps_of_long_answers_stay_under_ten_megabytes(tmp_path, runs):
-    folders = [write_run(tmp_path / str(n), 10_000, lambda *_: "<\x01😀" * 3000, groups=40) for n in range(runs)]
-    assert 7e6 < os.path.getsize(report(*folders)) < 1e7
+def test_ten_thousand_steps_stay_under_ten_megabytes_and_few_of_their_files_are_read(tmp_path, monkeypatch, runs):
+    own = [name for index in range(20) for name in (f"logged/{index}", f"reward/source{index}/mean")]
+    folders = [
+        write_run(tmp_path / str(index), 10_000, "<\x01😀" * 3000, groups=40, metrics=own if runs == 1 else ())
+        for index in range(runs)
+    ]
+    opened, read = [], StoredRun.episodes
+    monkeypatch.setattr(StoredRun, "episodes", lambda run, *file: opened.append(file) or read(run, *file))
+    assert 6e6 < os.path.getsize(report(*folders)) < 1e7
+    assert len(opened) <= runs * (MOST_EVEN_STEPS + 2 * MOST_MOVES + 6)
 
 
 def test_the_output_may_be_a_folder(tmp_path, monkeypatch):
@@ -79,92 +43,67 @@ def test_the_output_may_be_a_folder(tmp_path, monkeypatch):
     assert (tmp_path / "report.html").exists()
 
 
-@pytest.fixture
-def open_page():
-    from playwright.sync_api import sync_playwright
-
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert program, "Put chromium or google-chrome on PATH."
-    with sync_playwright() as playwright:
-        page, complaints = playwright.chromium.launch(executable_path=program).new_page(), []
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.on("request", lambda request: request.is_navigation_request() or complaints.append(request.url))
-        yield lambda file: (page.goto(f"file://{file}"), page)[1]
-        assert complaints == [] and page.evaluate("window.hacked") is None
-
-
-@pytest.mark.browser
-def test_plots_render_the_browser_filters_and_text_stays_text(tmp_path, open_page):
-    page = open_page(
-        report(write_run(tmp_path / "<i>run", 3, lambda step, i: HOSTILE if i == 0 else f"answer {i} of step {step}"))
-    )
-    assert page.locator("figure").count() == page.locator("figure:has(.js-line, .bars .point)").count() == 11
-    assert "<b>judge" in page.locator(".legendtext").all_text_contents()
-    assert page.locator("h1").inner_text() == f"<i>run {HOSTILE}"
-    assert "no group had any reward variance" in page.get_by_role("alert").first.inner_text()
-
-    def shown():
-        return page.locator(".answer pre").all_text_contents()
-
-    assert len(shown()) == 8 and shown()[:2] == [HOSTILE, "answer 1 of step 3"]
-    page.select_option("#step", "2")
-    page.select_option("#filter", "Cut off")
-    assert shown() == ["answer 1 of step 2"]
-    assert "advantage 0.5" in page.locator(".facts").inner_text()
-    page.select_option("#filter", "Pushed up, or improved")
-    page.fill("#search", "QUESTION 1")
-    assert shown() == ["answer 5 of step 2", "answer 7 of step 2"]
-    page.select_option("#step", "held-out")
-    assert shown() == []
-    page.select_option("#filter", "Pushed down, or worse")
-    assert shown() == ["answer 1 of step 0", "answer 1 of step 3"]
-
-    page.set_viewport_size({"width": 360, "height": 700})
-    page.wait_for_timeout(500)
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+@pytest.mark.parametrize(
+    ("level", "moves"),
+    [
+        (lambda step: 0.5, {}),
+        (lambda step: 0.8 if step < 4321 else 0.1, {4321: False}),
+        (lambda step: 0.1 if step == 777 else 0.8, {777: False, 778: True}),
+        (lambda step: 0.3 if 5000 <= step < 5020 else 0.8, {5000: False, 5020: True}),
+    ],
+    ids=["noise", "collapse", "spike", "dip"],
+)
+def test_a_move_of_the_reward_is_found_at_its_very_step_and_noise_is_none(level, moves):
+    assert {move.after: move.has_risen for move in reward_moves(noisy(level, 10_000), 8)} == moves
 
 
-@pytest.mark.browser
-def test_runs_are_compared(tmp_path, open_page):
-    page = open_page(report(write_run(tmp_path / "a", 3), write_run(tmp_path / "b", 2)))
-    assert page.locator("figure").first.locator(".legendtext").all_text_contents() == ["a", "b"]
-    page.select_option("#run", label="b")
-    assert page.locator(".answer pre").first.inner_text() == "answer 0 of step 2"
+def test_compared_runs_all_keep_the_steps_at_which_one_collapsed_after_a_slow_rise():
+    collapsing = noisy(lambda step: step / 1000 if step < 901 else 0, 2000)
+    first, second = kept_steps([collapsing, noisy(lambda step: 0.5, 1000)])
+    assert (first[900], first[901], second[901]) == ("", "reward fell", "")
+    assert {step for step in first if step <= 1000} <= second.keys()
 
 
-@pytest.mark.browser
-def test_of_a_large_group_the_answers_that_stand_out_are_shown(tmp_path, open_page):
-    file = write_run(tmp_path, 1) / "episodes" / "1.msgpack"
-    usual = msgpack.unpackb(file.read_bytes())[0]
-    file.write_bytes(msgpack.packb([usual] * 39 + [usual | {"text": "the one", "advantage": 6}]))
-    page = open_page(report(tmp_path))
-    assert page.locator(".answer pre").all_text_contents() == [usual["text"]] * 15 + ["the one"]
-    assert "Of 40 answers, the 16 with" in page.locator(".group").inner_text()
+def test_runs_get_names_and_labels_that_differ_early():
+    assert run_names(["/a/x/run", "/b/y/run", "gs://c/y/other"]) == ["x/run", "y/run", "y/other"]
+    assert run_labels(["lora", "lora-2"]) == ["A: lora", "B: lora-2"]
+    sweep = [f"qwen3-8b-gsm8k-grpo-lr{rate}-seed0" for rate in ("1e-5", "1e-6")]
+    assert run_labels(sweep) == ["A: …lr1e-5…", "B: …lr1e-6…"]
 
 
-@pytest.mark.browser
-def test_a_conversation_is_shown_with_its_calls_and_they_stay_text(tmp_path, open_page):
-    file = write_run(tmp_path, 1) / "episodes" / "1.msgpack"
-    usual = msgpack.unpackb(file.read_bytes())[0]
-    call = {"type": "function", "function": {"name": "python", "arguments": {"code": "a = 6\na * 7"}}}
-    messages = [
-        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
-        {"role": "tool", "name": "python", "content": HOSTILE},
-        {"role": "assistant", "content": "42"},
+def test_held_out_questions_are_judged_as_the_accuracy_is(tmp_path):
+    def answers(ticket, scores, **changes):
+        return [episode(ticket, rewards={"math": score}, text=str(score), failed=[]) | changes for score in scores]
+
+    write_run(tmp_path, 1)
+    before = [answers(0, [0, 1, 0]), answers(1, [1, 1, 1]), answers(2, [None] * 3), answers(3, [1, 1, 1])]
+    after = [
+        answers(0, [0, 1, 1]),
+        answers(1, [None] * 3, failed=["math"]),
+        answers(2, [None] * 3, reward=2),
+        answers(3, [1, 1, 1], prompt="a row that has changed"),
     ]
-    talk = usual | {"messages": messages, "mask": [1, 0], "finish": "turns"}
-    fault = usual | {"finish": "fault", "fault": "reset failed: it is down.", "reward": None}
-    file.write_bytes(msgpack.packb([talk, fault]))
-    page = open_page(report(tmp_path))
-    assert page.locator(".speaker").all_text_contents() == ["thought", "call python", "python", "model"]
-    assert page.locator(".answer pre").all_text_contents() == [
-        "Hm.",
-        "code: a = 6\na * 7",
-        HOSTILE,
-        "42",
-        fault["fault"],
-    ]
-    assert "1 tokens, out of turns" in page.locator(".answer .facts").first.inner_text()
-    page.fill("#search", "a * 7")
-    assert page.locator(".answer").count() == 1
+    for name, groups in ("eval/0", before), ("eval/1", after):
+        write_episodes(tmp_path, name, [one for group in groups for one in group])
+    held_out = data_of(tmp_path)["runs"][0]["heldOut"]
+    assert [group["outcome"] for group in held_out["groups"]] == ["fixed", "broken", "higher reward"]
+    assert [(one["text"], one["rightSamples"]) for one in held_out["groups"][0]["episodes"]] == [("0", 1), ("1", 2)]
+    assert held_out["unpaired"] == 1
+
+
+def test_the_one_broken_question_of_thousands_is_kept_and_all_are_counted(tmp_path):
+    write_run(tmp_path, 1, groups=3000)
+    write_episodes(tmp_path, "eval/1", [episode(index, rewards={"math": index < 2999}) for index in range(3000)])
+    held_out = data_of(tmp_path)["runs"][0]["heldOut"]
+    assert {one["outcome"]: one["count"] for one in held_out["counts"]} == {"still right": 2999, "broken": 1}
+    assert len(held_out["groups"]) < 3000 and held_out["groups"][-1]["question"] == "question 2999"
+
+
+def test_the_question_is_the_users_last_message_and_is_found_in_the_prompts_of_older_runs(tmp_path):
+    roles = "system", "user", "assistant", "user", "assistant"
+    assert Prompt((), "", [{"role": role, "content": str(at)} for at, role in enumerate(roles)]).question == "3"
+
+    prompt = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
+    write_episodes(write_run(tmp_path, 1), "episodes/1", [episode(prompt=prompt)])
+    (group,) = data_of(tmp_path)["runs"][0]["steps"][0]["groups"]
+    assert (group["question"], group["prompt"]) == ("Why?", prompt)
