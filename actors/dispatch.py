@@ -19,6 +19,7 @@ from actors.retry_budget import RetryBudget
 from actors.roles.sampler import SamplerActor
 from actors.scoring import Scoring
 from actors.stop import Stop
+from actors.teaching import Teaching
 from actors.usage import Call, Draw, UsageMeter
 from policy.base.episodes import Group
 from rollout.setup import Order
@@ -36,6 +37,7 @@ class Dispatcher:
         balancer: LoadBalancer[Sampler],
         scoring: Scoring,
         environments: Environments | None,
+        teaching: Teaching | None,
         meter: UsageMeter,
         *,
         tasks: BackgroundTasks,
@@ -49,6 +51,7 @@ class Dispatcher:
         self._balancer = balancer
         self._scoring = scoring
         self._environments = environments
+        self._teaching = teaching
         self._meter = meter
         self._tasks = tasks
         self._changed = changed
@@ -92,6 +95,10 @@ class Dispatcher:
         """Waits for the step's scored groups. If a stop has been requested, it raises the reason instead."""
         tickets = self._ledger.tickets_of(step)
         collected = await self._wait_for(tickets)
+        if self._teaching:
+            began = now()
+            taught = await self._teaching.add_logprobs(step, collected.groups)
+            collected = replace(collected, groups=taught, teaching_s=now() - began)
         self._offered_at.pop(self._ledger.version_for(tickets[0]), None)
         return replace(collected, usage=self._meter.take(step))
 

@@ -32,6 +32,8 @@ class Collected:
     """How long any sampler has had work since the last collection. It is None in the fused placement."""
     usage: Usage | None = None
     """How long a step's tickets waited for slots, and used them. It is None for an evaluation."""
+    teaching_s: float | None = None
+    """How long the caller waited for the teacher after the last group was scored. It is None without a teacher."""
 
 
 class Ledger:
@@ -119,6 +121,10 @@ class Ledger:
 
     def is_done(self, ticket: Ticket) -> bool:
         return ticket in self._done
+
+    def peek(self, tickets: list[Ticket]) -> list[Group]:
+        """Returns the groups of tickets that are done, and leaves them to be taken later."""
+        return [self._done[ticket] for ticket in tickets]
 
     def take(self, tickets: list[Ticket]) -> list[Group]:
         return [self._done.pop(ticket) for ticket in tickets]

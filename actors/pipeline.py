@@ -22,6 +22,7 @@ from actors.role_table import Role
 from actors.scoring import Scoring
 from actors.stop import Stop
 from actors.supervised import SupervisedActor
+from actors.teaching import Teaching
 from actors.team import Team
 from actors.tracer import Tracer
 from actors.usage import UsageMeter
@@ -39,6 +40,8 @@ class Work:
     order_for: OrderFor
     check_group: Callable[[Group], None]
     """It sees each group as it is scored, and may stop the run by raising `GivenUp`."""
+    check_teacher: Callable[[], None] = lambda: None
+    """It is called for each teacher that has loaded its weights, and raises if they are no longer the run's."""
 
 
 class Pipeline:
@@ -77,6 +80,11 @@ class Pipeline:
         )
         environment_pool = self.team.pools.get("environment")
         self.environments = Environments(environment_pool) if environment_pool else None
+        self._teaching = None
+        if teacher_pool := self.team.pools.get("teacher"):
+            self._teaching = Teaching(
+                teacher_pool, work.ledger, work.check_teacher, tasks=tasks, changed=changed, budget=budget, stop=stop
+            )
         self.dispatcher = Dispatcher(
             work.ledger,
             work.order_for,
@@ -84,6 +92,7 @@ class Pipeline:
             self._balancer,
             self.scoring,
             self.environments,
+            self._teaching,
             meter,
             tasks=tasks,
             changed=changed,
@@ -110,10 +119,12 @@ class Pipeline:
         return self.publisher.versions.get(actor)
 
     def load_of(self, actor: SupervisedActor[Any]) -> int:
-        """Returns the number of episodes that the actor is sampling, playing, scoring or learning from."""
+        """Returns the number of episodes that the actor is sampling, playing, scoring, reading or learning from."""
         episodes = self._balancer.load_of(actor) + self.scoring.loads.get(actor, 0)
         if self.environments:
             episodes += self.environments.load_of(actor)
+        if self._teaching:
+            episodes += self._teaching.loads.get(actor, 0)
         if actor in self.learner.actors:
             episodes += self.learner.episodes
         return episodes

@@ -17,9 +17,10 @@ from actors.roles.fused import FusedActor, FusedSetup
 from actors.roles.learner import LearnerActor
 from actors.roles.sampler import SamplerActor
 from actors.roles.scorer import ScorerActor
+from actors.roles.teacher import TeacherActor
 from cluster.plan.layout import Seat
 from cluster.plan.planner import Plan
-from learner.setup import LearnerSetup
+from learner.setup import LearnerSetup, TeacherSetup
 from rollout.environments.setup import EnvironmentSetup
 from rollout.setup import SamplerSetup, ScorerSetup
 
@@ -36,6 +37,7 @@ class Setups:
     scorer: ScorerSetup | None
     """It is None for the doctor, which scores nothing."""
     environment: EnvironmentSetup | None = None
+    teacher: TeacherSetup | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ def roles_for(plan: Plan, setups: Setups, actor_classes: ActorClasses) -> list[R
         Role("sampler", SamplerActor, sampler, "sampler {index}", needs_weights=True),
         Role("scorer", ScorerActor, setups.scorer, "scorer {index}"),
         Role("environment", EnvironmentActor, setups.environment, "environment {index}"),
+        Role("teacher", TeacherActor, setups.teacher, "teacher"),
     ]
     seats = plan.roles
     return [

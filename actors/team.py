@@ -64,8 +64,8 @@ class Team:
 
     @property
     def chips_held(self) -> int:
-        nodes = [actor.node for pool in self._pools_with_chips() for actor in pool.actors if actor.node]
-        return self._hosts.chips_held(nodes)
+        samplers = self.pools["sampler"].actors if "sampler" in self.pools else []
+        return self._hosts.chips_held([actor.node for actor in samplers if actor.node])
 
     async def start(self, plan: Plan, shared_folder: str | None) -> None:
         """Starts all roles side by side, and returns once the learner has its weights.

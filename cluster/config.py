@@ -44,6 +44,9 @@ class ClusterConfig(Section):
     learner_chips: Auto | Devices = "auto"
     """The number of chips that the learner has on each of its hosts. On a CPU these are virtual devices. `auto` is the
     whole host, or half of it if samplers run there too."""
+    teacher_chips: Auto | Devices = "auto"
+    """The number of chips that the teacher has, all on one host. `auto` is the fewest that hold it, or a whole host if
+    it takes one of those of `sampler_topology`."""
     chip_bounds: list[str] = []
     """The shape in which libtpu opens part of a TPU host, such as `1,4,1`. A list gives one shape for each number
     of chips. If it is unset, the usual shapes are tried one after another."""

@@ -1,4 +1,4 @@
-"""Declares the `rl`, `optimizer`, `learner` and `checkpoint` settings."""
+"""Declares the `rl`, `optimizer`, `learner`, `teacher` and `checkpoint` settings."""
 
 from dataclasses import fields, replace
 from typing import Annotated, Literal, Self
@@ -8,14 +8,16 @@ from pydantic import Field, model_validator
 from learner.objective import PRESETS, Aggregation, Algorithm, Baseline, Clipping, Objective, RatioLevel, Scaling
 from policy.base.config import MAX_COUNT, MAX_EPISODES, MAX_FLOAT, MAX_TIME, MAX_TOKENS, Auto, Devices, Section
 
+TEACHER_WEIGHT = 1.0
+
 
 class RLConfig(Section):
     algorithm: Algorithm = "grpo"
     """The preset that decides each `auto` in this group."""
     prompts_per_step: int = Field(8, ge=1, le=1_000_000)
     """The number of prompts in a step, which learns from `prompts_per_step` × `group_size` answers."""
-    group_size: int = Field(8, ge=2, le=100_000)
-    """The number of answers that are sampled for each prompt."""
+    group_size: int = Field(8, ge=1, le=100_000)
+    """The number of answers that are sampled for each prompt. It may be 1 only with a teacher."""
     max_lag: int = Field(0, ge=0, le=1_000_000)
     """How many versions old an episode may be. 0 is on-policy; 1 overlaps sampling with learning."""
     kl_weight: float = Field(0.0, ge=0, le=MAX_FLOAT)
@@ -106,6 +108,19 @@ class LearnerConfig(Section):
     """In a mixture of experts, use the experts that the sampler chose. If false, the learner chooses its own."""
     remat: Auto | bool = "auto"
     """Recompute each layer in the backward pass. It is slower, so `auto` does it only where memory demands."""
+
+
+class TeacherConfig(Section):
+    name: str | None = Field(None, min_length=1)
+    """A frozen model to distil from, with the same tokenizer. It is a hub id or a folder, as `model.name` is."""
+    weight: float = Field(TEACHER_WEIGHT, gt=0, le=MAX_FLOAT)
+    """Each sampled token's advantage gains this times (its logprob under the teacher − under the sampler)."""
+
+    @model_validator(mode="after")
+    def _weight_needs_a_teacher(self) -> Self:
+        if self.weight != TEACHER_WEIGHT and not self.name:
+            raise ValueError("teacher.weight does nothing without a teacher. Set teacher.name too.")
+        return self
 
 
 class CheckpointConfig(Section):

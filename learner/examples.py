@@ -21,6 +21,18 @@ class Example:
     """The factor by which each of its sampled tokens counts in the loss. 0 masks the episode."""
     measured: Float[np.ndarray, " tokens"] | None = None
     """The learner's logprobs of its sampled tokens, once they are known. The loss takes them as log π_old."""
+    teacher_weight: float = 0.0
+    """`teacher.weight`, or 0 in a run without a teacher."""
+
+    @property
+    def token_advantages(self) -> float | Float[np.ndarray, " tokens"]:
+        """The advantage of each sampled token. Without a teacher they are all the episode's."""
+        if not self.teacher_weight:
+            return self.advantage
+        episode = self.episode
+        assert episode.teacher_logprobs is not None
+        log_ratios = np.asarray(episode.teacher_logprobs) - np.asarray(episode.logprobs)
+        return self.advantage + self.teacher_weight * log_ratios[episode.mask]
 
     @property
     def prompt(self) -> Tokens:
@@ -39,7 +51,11 @@ class MiniBatch:
 
 
 def mini_batch(
-    groups: Sequence[Group], advantages: Sequence[Sequence[float]], objective: Objective, longest: int
+    groups: Sequence[Group],
+    advantages: Sequence[Sequence[float]],
+    objective: Objective,
+    longest: int,
+    teacher_weight: float = 0.0,
 ) -> MiniBatch:
     """Returns the mini-batch of these groups. `longest` is `rollout.max_new_tokens`."""
 
@@ -49,7 +65,7 @@ def mini_batch(
         return 1 / episode.sampled_length if objective.aggregation == "sequence_mean" else 1
 
     examples = [
-        Example(group, episode, advantage, factor(episode))
+        Example(group, episode, advantage, factor(episode), teacher_weight=teacher_weight)
         for group, own in zip(groups, advantages, strict=True)
         for episode, advantage in zip(group.episodes, own, strict=True)
         if episode.tokens
@@ -59,5 +75,7 @@ def mini_batch(
         "sequence_mean": len(examples),
         "fixed_length": len(examples) * longest,
     }
-    useful = [example for example in examples if example.factor and (example.advantage or objective.kl_weight)]
+    # These two terms have a gradient even where the rewards give no advantage.
+    learns_from_all = objective.kl_weight or teacher_weight
+    useful = [example for example in examples if example.factor and (example.advantage or learns_from_all)]
     return MiniBatch(examples, useful, max(1, totals[objective.aggregation]))

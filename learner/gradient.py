@@ -47,6 +47,8 @@ class Program:
     replays: bool = False
     """Whether a micro-batch says which experts the policy must use."""
     rows_per_shard: int = 1
+    has_teacher: bool = False
+    """Whether the tokens of one episode may differ in their advantages."""
 
     @property
     def rows(self) -> int:
@@ -127,7 +129,7 @@ def accumulate(
     def loss_of(weights: Weights) -> tuple[jax.Array, tuple[Sums, jax.Array, Load | None]]:
         logprobs, load = policy_logprobs(program, weights, reference, batch)
         old = jnp.where(jnp.isnan(targets.old), jax.lax.stop_gradient(logprobs), targets.old)
-        ratio = ratios(objective.ratio_level, logprobs - old, targets.episode, targets.real)
+        ratio = ratios(objective.ratio_level, logprobs - old, targets.episode, targets.real, program.has_teacher)
         loss, clipped = policy_loss(objective, logprobs, ratio, targets.advantage)
         loss = loss * sampler_weight(old, targets.sampler_logprob)
         kl = jnp.zeros_like(old)

@@ -23,20 +23,27 @@ def ratios(
     log_ratio: Float[Array, "rows tokens"],
     episode: Int[Array, "rows tokens"],
     real: Bool[Array, "rows tokens"],
+    own_gradient: bool = False,
 ) -> Float[Array, "rows tokens"]:
     """Returns ρ = π / π_old for each token.
 
     By `level`, that is the token's own ratio, or the geometric mean or the product of the ratios in its episode.
     `episode` gives the number of each token's episode.
+
+    An episode's ratio would give each of its tokens the mean of their advantages. With `own_gradient`, the ratio keeps
+    its value, but each token's copy has a gradient only through that token (GSPO-token, Zheng et al. 2025, section
+    4.3). Where the advantages are equal, the gradient is the same either way.
     """
 
     def over_episode(values: jax.Array) -> jax.Array:
         return jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, len(ids))[ids])(jnp.where(real, values, 0), episode)
 
     if level != "token":
-        log_ratio = over_episode(log_ratio)
-    if level == "sequence":
-        log_ratio /= jnp.maximum(over_episode(jnp.ones_like(log_ratio)), 1)
+        length = jnp.maximum(over_episode(jnp.ones_like(log_ratio)), 1)
+        total = over_episode(log_ratio)
+        if own_gradient:
+            total = jax.lax.stop_gradient(total) + length * (log_ratio - jax.lax.stop_gradient(log_ratio))
+        log_ratio = total / length if level == "sequence" else total
     return jnp.exp(_bounded(log_ratio))
 
 

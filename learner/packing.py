@@ -173,7 +173,7 @@ class _Row(_Room):
             source=np.append(self.prompt_start + len(prompt) - 1, np.arange(start, start + length))[is_sampled],
             token=np.asarray(answer)[is_sampled],
             sampler_logprob=np.asarray(example.episode.logprobs)[is_sampled],
-            advantage=example.advantage,
+            advantage=example.token_advantages,
             factor=example.factor,
             episode=self.episodes,
             real=True,

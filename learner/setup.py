@@ -1,5 +1,6 @@
-"""What the driver tells the learner, and what it hears back. It does not import JAX, which the driver does not need."""
+"""What the driver tells the learner and the teacher, and what it hears back. The driver needs no JAX to import it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from learner.config import OptimizerConfig, RLConfig
@@ -46,6 +47,8 @@ class LearnerSetup:
     remat: bool = False
     seed: int = 0
     replay_routing: bool = True
+    teacher_weight: float = 0
+    """`teacher.weight`, or 0 in a run without a teacher."""
 
     @property
     def trains(self) -> bool:
@@ -61,6 +64,22 @@ class LearnerSetup:
     def replays(self) -> bool:
         """Whether the model has experts, and the learner uses those that the sampler chose."""
         return self.replay_routing and self.model.architecture.experts is not None
+
+
+@dataclass(frozen=True)
+class TeacherSetup:
+    model: ModelSource
+    dtype: Dtype
+    temperature: float
+    """The sampling temperature. The teacher's logits are divided by it, as the sampler's are."""
+    longest_episode: int
+    longest_group: int
+    micro_batch_tokens: int
+    """The number of tokens that each of its devices takes at once."""
+
+
+type TeacherLogprobs = list[list[Sequence[float]]]
+"""`Episode.teacher_logprobs` for each episode of each group."""
 
 
 @dataclass(frozen=True)

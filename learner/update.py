@@ -130,7 +130,9 @@ class Learner:
         """Splits a step's groups into the mini-batches of one pass. `by_group` has their advantages."""
         size = len(groups) // self.setup.rl.mini_batches
         parts = zip(batched(groups, size), batched(by_group, size), strict=True)
-        return [mini_batch(*part, self._objective, self.setup.max_new_tokens) for part in parts]
+        return [
+            mini_batch(*part, self._objective, self.setup.max_new_tokens, self.setup.teacher_weight) for part in parts
+        ]
 
     def gradient(self, part: MiniBatch, measured: Sequence[Example] = (), moved: Moved = lambda: None) -> Gradient:
         """Returns the gradient of one update, summed over its micro-batches.
@@ -258,6 +260,7 @@ class Learner:
             setup.lora,
             replays=setup.replays,
             rows_per_shard=rows,
+            has_teacher=bool(setup.teacher_weight),
         )
 
     def _recheck_program(self) -> Program:

@@ -308,6 +308,11 @@ class RewardsConfig(Section):
         return [code.name for code in self.parsed_functions]
 
     @property
+    def has_weight(self) -> bool:
+        """Whether any function counts in an episode's reward."""
+        return bool(self.functions) if self.weights is None else any(self.weights)
+
+    @property
     def needs_gold(self) -> bool:
         return any(name in self.functions for name in WITH_GOLD)
 

@@ -4,8 +4,9 @@ from actors.roles.fused import FusedActor
 from actors.roles.learner import LearnerActor
 from actors.roles.on_devices import OnDevices
 from actors.roles.sampler import SamplerActor
+from actors.roles.teacher import TeacherActor
 from cluster.hosts.versions import installed_versions
-from learner.setup import LearnerSetup, Update
+from learner.setup import LearnerSetup, TeacherSetup, Update
 from policy.base.episodes import Group
 from rollout.setup import Order
 
@@ -90,6 +91,16 @@ class ExaminedSamplerActor(ExaminedActor, SamplerActor):
 
         steps = await self._run(run)
         return self._finished, steps
+
+
+class ExaminedTeacherActor(ExaminedActor, TeacherActor):
+    async def try_packing(self, answer_tokens: int) -> float:
+        return await self._run(self._examined.packing_gap, answer_tokens)
+
+    def _build_teacher(self, setup: TeacherSetup) -> None:
+        from learner.examined import ExaminedTeacher
+
+        self._examined = ExaminedTeacher(setup, self._devices)
 
 
 class ExaminedFusedActor(ExaminedLearnerActor, ExaminedSamplerActor, FusedActor):

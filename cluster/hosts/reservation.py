@@ -93,7 +93,7 @@ class Reservation:
         self.release()
 
     async def reserve(self) -> None:
-        """Returns once the learner and a sampler have hosts. An autoscaler adds hosts to meet these requests."""
+        """Returns once the learner, a sampler and any teacher have hosts. An autoscaler adds hosts to meet this."""
         hardware, layout = self._plan.hardware, self._plan.layout
         main = hardware.slice
         ranks = len(layout.learner)
@@ -115,8 +115,11 @@ class Reservation:
             self._hosts = await self._reserve_slice(main)
             if hardware.sampler_host:
                 self.resize(layout.sampler_hosts)
+                if layout.teacher_hosts:
+                    wanted = f"{hardware.sampler_host} for the teacher"
+                    await self.wait(lambda: _is_placed(self._sampler_hosts[0]), wanted)
                 wanted = f"{hardware.sampler_host} for samplers"
-                await self.wait(lambda: any(map(_is_placed, self._sampler_hosts)), wanted)
+                await self.wait(lambda: any(map(_is_placed, self._sampler_hosts[layout.teacher_hosts :])), wanted)
         # Before the run began, some of these hosts may not have been there to look at.
         if self._config.check_memory and hardware.chip.platform != "cpu":
             check_object_store(self._plan, live_nodes(), strict=True)
@@ -137,10 +140,10 @@ class Reservation:
         """Returns how many chips the run holds. `sampler_nodes` has an entry for each sampler that has a host."""
         plan, layout = self._plan, self._plan.layout
         if plan.hardware.sampler_host:
-            return plan.hardware.chips(len(set(sampler_nodes)))
+            return plan.hardware.chips(layout.teacher_hosts + len(set(sampler_nodes)))
         if layout.placement == "fused" or plan.chip.platform == "tpu":
             return plan.chips_held
-        return layout.learner_chips + len(sampler_nodes) * len(layout.samplers[0].chips)
+        return layout.learner_chips + layout.teacher_chips + len(sampler_nodes) * len(layout.samplers[0].chips)
 
     def claim(self, seat: Seat, *, in_gang: bool) -> dict[str, Any]:
         """Returns Ray's options for an actor on this seat."""
@@ -149,7 +152,7 @@ class Reservation:
             return self._environment_hosts.claim(self._staying_nodes(), learner_nodes, self._autoscaled)
         chips = len(seat.chips)
         platform = self._plan.chip.platform
-        # A sampler on GPUs or CPUs may sit wherever there is room.
+        # A sampler or a teacher on GPUs or CPUs may sit wherever there is room.
         sits_anywhere = chips > 0 and not in_gang and platform != "tpu"
         # A run must fit a laptop with few cores, so CPUs are claimed only where that makes an autoscaler add a node.
         options: dict[str, Any] = {"num_cpus": 0}

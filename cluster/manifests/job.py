@@ -39,6 +39,8 @@ class Workers:
     capacity: Capacity
     needs: HostNeeds
     reservation: str | None = None
+    essential: int = 1
+    """The number of slices without which the run cannot train. A teacher's host is one of them."""
 
     @property
     def capacity_name(self) -> str:
@@ -166,7 +168,8 @@ def worker_groups(
     hosts, most = layout.sampler_hosts, _most_sampler_hosts(hardware, layout, options, scales_to)
     capacity = options.sampler_capacity or options.capacity
     sampler_needs = _largest(needs[main.hosts :])
-    samplers = Workers("samplers", group, hosts, most, capacity, sampler_needs, _reservation(options, capacity))
+    reservation, essential = _reservation(options, capacity), 1 + layout.teacher_hosts
+    samplers = Workers("samplers", group, hosts, most, capacity, sampler_needs, reservation, essential)
     if "flex-queued" not in (learner.capacity, capacity):
         return [learner, samplers]
     if (main, learner.capacity) != (group, capacity):
@@ -206,8 +209,10 @@ def _most_sampler_hosts(hardware: Hardware, layout: Layout, options: Options, sc
     if options.has_fixed_size:
         return layout.sampler_hosts
     if options.max_samplers or is_self_scaling:
-        return math.ceil((options.max_samplers or scales_to) / samplers_per_host(hardware, layout))
-    return SAMPLER_GROWTH * layout.sampler_hosts
+        hosts = math.ceil((options.max_samplers or scales_to) / samplers_per_host(hardware, layout))
+    else:
+        hosts = SAMPLER_GROWTH * (layout.sampler_hosts - layout.teacher_hosts)
+    return layout.teacher_hosts + hosts
 
 
 def _reservation(options: Options, capacity: Capacity) -> str | None:

@@ -66,7 +66,7 @@ def _cluster(job: Job, from_zero: bool) -> Object:
 
 def _group(job: Job, workers: Workers, from_zero: bool) -> Object:
     """Returns KubeRay's worker group for these pods. Each of its replicas is one whole slice."""
-    least = _least_replicas(job, workers.slices, from_zero)
+    least = _least_replicas(job, workers.slices, from_zero, workers.essential)
     pod = worker_pod(job, workers)
     if needs_pool_label(workers):
         pod["spec"]["nodeSelector"][POOL_LABEL] = workers.capacity
@@ -96,14 +96,14 @@ def _environment_group(job: Job, group: EnvironmentPods, from_zero: bool) -> Obj
     }
 
 
-def _least_replicas(job: Job, planned: int, from_zero: bool) -> int:
+def _least_replicas(job: Job, planned: int, from_zero: bool, essential: int = 1) -> int:
     if from_zero:
         return 0
     if job.queue:
         return planned
-    # A RayJob starts only when all its replicas run, and one of each group is enough to train. The driver asks the
+    # A RayJob starts only when all its replicas run, so it waits for no more than training needs. The driver asks the
     # autoscaler for the others.
-    return 1
+    return essential
 
 
 def _longest_wait_s(job: Job) -> int:

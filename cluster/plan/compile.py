@@ -81,7 +81,18 @@ def _compile(workload: Workload, plan: Plan, optimizer: OptimizerConfig, logs: s
     row = row_shape(kernel, plan.sizes.micro_batch_tokens, longest, longest, workload.longest_group)
     temperature = workload.rollout.temperature
     replays = workload.learner.replay_routing and arch.experts is not None
-    program = Program(arch, mesh, plan.dtype, row, temperature, workload.rl.objective, plan.sizes.remat, lora, replays)
+    program = Program(
+        arch,
+        mesh,
+        plan.dtype,
+        row,
+        temperature,
+        workload.rl.objective,
+        plan.sizes.remat,
+        lora,
+        replays,
+        has_teacher=bool(workload.teacher),
+    )
     programs = Programs(arch, mesh, plan.dtype, optimizer, lora)
     try:
         gradient = programs.lower_gradient(program).compile()

@@ -53,6 +53,7 @@ def as_record(workload: Workload, plan: Plan, compiled: Compiled | None) -> dict
             "cached_episodes": sizes.cache.episodes,
             "vllm_memory_fraction": sizes.vllm_memory_fraction,
         },
+        "teacher": _teacher_record(workload, plan),
         "scorers": plan.scorers,
         "environments": _environments_record(workload, plan),
         "memory_bytes": {role: asdict(used) | {"peak": used.peak} for role, used in sizes.memory.items()},
@@ -87,6 +88,11 @@ def as_text(workload: Workload, plan: Plan) -> str:
         f"A sampler decodes up to {counted(sizes.concurrent_episodes, 'episode')} at once, and its KV cache holds "
         f"{sizes.cache.episodes:,} of the greatest length.",
     ]
+    if workload.teacher:
+        lines.append(
+            f"The teacher has {elements(workload.teacher) / 1e9:.2f}B parameters, and reads {sizes.teacher_tokens:,} "
+            "tokens at once on each of its devices."
+        )
     if environments := _environments_record(workload, plan):
         lines.append(
             f"Up to {counted(environments['open_episodes'], 'episode')} may be open at once. An environment actor "
@@ -125,6 +131,8 @@ def seating(plan: Plan) -> Iterator[str]:
                 f"{plan.engine} {_span('sampler', range(first, last + 1))} on {_span(unit, chips)}, with "
                 f"{counted(layout.sampler_devices, 'device')}{each}"
             )
+        if layout.teacher and layout.has_teacher_on(host):
+            parts.append(f"teacher on {_span(unit, layout.teacher.chips)}")
         yield f"  host {host}: {'; '.join(parts)}"
     if plan.environments:
         yield f"  {counted(plan.environments, 'environment')} on CPUs, away from the chips if the cluster allows"
@@ -135,7 +143,7 @@ def seating(plan: Plan) -> Iterator[str]:
 def idle_devices(hardware: Hardware, layout: Layout) -> str | None:
     """Returns a note on the devices that are rented but not used, or None if there are none."""
     rented = hardware.chips(layout.sampler_hosts) * hardware.chip.devices
-    used = layout.learner_chips * hardware.chip.devices
+    used = (layout.learner_chips + layout.teacher_chips) * hardware.chip.devices
     if not layout.shared:
         used += len(layout.samplers) * layout.sampler_devices
     return f"{rented - used} of the {rented} devices stay idle" if used < rented else None
@@ -143,6 +151,17 @@ def idle_devices(hardware: Hardware, layout: Layout) -> str | None:
 
 def _seat_records(seats: tuple[Seat, ...]) -> list[dict[str, Any]]:
     return [{"host": seat.host, "chips": list(seat.chips)} for seat in seats]
+
+
+def _teacher_record(workload: Workload, plan: Plan) -> dict[str, Any] | None:
+    if not workload.teacher:
+        return None
+    return {
+        "parameters": elements(workload.teacher),
+        "seats": _seat_records(plan.roles["teacher"]),
+        "devices": plan.layout.teacher_chips * plan.chip.devices,
+        "micro_batch_tokens": plan.sizes.teacher_tokens,
+    }
 
 
 def _environments_record(workload: Workload, plan: Plan) -> dict[str, int] | None:

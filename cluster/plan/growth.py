@@ -29,7 +29,9 @@ def sampler_counts(hardware: Hardware, cluster: ClusterConfig, layout: Layout) -
         return _whole_hosts(hardware, layout, most)
     if hardware.slice:
         try:
-            lay_out(hardware, cluster.model_copy(update={"samplers": most}), 1, layout.sampler_devices)
+            lay_out(
+                hardware, cluster.model_copy(update={"samplers": most}), 1, layout.sampler_devices, layout.teacher_chips
+            )
         except PacelineError:
             raise PacelineError(
                 f"{setting} is more than fit beside the learner on {hardware.slice}. Lower it, or name more hosts in "
@@ -46,7 +48,7 @@ def describe_growth(hardware: Hardware, layout: Layout, most: int | None) -> Ite
         return
     line = f"  The samplers scale by themselves, from {least} to {most}"
     if hardware.sampler_host:
-        hosts = most // samplers_per_host(hardware, layout)
+        hosts = layout.teacher_hosts + most // samplers_per_host(hardware, layout)
         line += f", in whole hosts. The run then holds up to {hardware.chips(hosts)} chips"
     yield line
 

@@ -1,9 +1,10 @@
-"""Decides which chips the learner and each sampler get."""
+"""Decides which chips the learner, each sampler and the teacher get."""
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -44,6 +45,16 @@ class Layout:
     """The number of devices that each sampler has."""
     sampler_hosts: int = 0
     """The number of hosts in the samplers' own group."""
+    teacher: Seat | None = None
+    teacher_hosts: int = 0
+    """It is 1 if the first host of the samplers' own group is the teacher's. `sampler_hosts` counts that host too."""
+
+    @property
+    def teacher_chips(self) -> int:
+        return len(self.teacher.chips) if self.teacher else 0
+
+    def has_teacher_on(self, host: int) -> bool:
+        return self.teacher is not None and self.teacher.host == host
 
     @property
     def shared(self) -> bool:
@@ -57,7 +68,7 @@ class Layout:
 
     @property
     def hosts(self) -> int:
-        return 1 + max(seat.host for seat in (*self.learner, *self.samplers))
+        return 1 + max(seat.host for seat in (*self.learner, *self.samplers, self.teacher) if seat)
 
     @property
     def both(self) -> Seat:
@@ -73,13 +84,21 @@ class Layout:
         return len(range(host, scorers, len(self.learner)))
 
     def chips_used(self, host: int) -> int:
+        """Returns how many of the host's chips the learner and the samplers span."""
         return max((seat.chips.stop for seat in (*self.learner, *self.samplers) if seat.host == host), default=0)
 
 
-def lay_out(hardware: Hardware, cluster: ClusterConfig, learner_parallel: int, sampler_parallel: Auto | int) -> Layout:
-    """Returns the layout. The last two arguments are `learner.tensor_parallel` and `rollout.tensor_parallel`."""
-    layout = _choose_layout(hardware, cluster, learner_parallel, sampler_parallel)
+def lay_out(
+    hardware: Hardware, cluster: ClusterConfig, learner_parallel: int, sampler_parallel: Auto | int, teacher_chips: int
+) -> Layout:
+    """Returns the layout for these values of `learner.tensor_parallel` and `rollout.tensor_parallel`.
+
+    `teacher_chips` is the number of chips that the teacher needs, or 0 if the run has none.
+    """
+    layout = _choose_layout(hardware, cluster, learner_parallel, sampler_parallel, teacher_chips)
     seats = [layout.both] if layout.placement == "fused" else [*layout.learner, *layout.samplers]
+    if layout.teacher:
+        seats.append(layout.teacher)
     sizes = {len(seat.chips) for seat in seats if divides_a_host(hardware, seat)}
     for bounds in cluster.chip_bounds:
         if chips_in(bounds) not in sizes:
@@ -99,13 +118,14 @@ def preferred_sampler_sizes(rollout: RolloutConfig) -> list[int]:
 
 
 def lay_out_without_model(
-    hardware: Hardware, cluster: ClusterConfig, learner_parallel: int, rollout: RolloutConfig
+    hardware: Hardware, cluster: ClusterConfig, learner_parallel: int, rollout: RolloutConfig, has_teacher: bool
 ) -> Layout:
     """Returns the layout for a model that cannot be looked at, so that only the hosts limit a sampler's size."""
+    teacher_chips = unless_auto(cluster.teacher_chips, 1) if has_teacher else 0
     for devices in preferred_sampler_sizes(rollout):
         with suppress(PacelineError):
-            return lay_out(hardware, cluster, learner_parallel, devices)
-    return lay_out(hardware, cluster, learner_parallel, rollout.tensor_parallel)
+            return lay_out(hardware, cluster, learner_parallel, devices, teacher_chips)
+    return lay_out(hardware, cluster, learner_parallel, rollout.tensor_parallel, teacher_chips)
 
 
 def divides_a_host(hardware: Hardware, seat: Seat) -> bool:
@@ -115,17 +135,25 @@ def divides_a_host(hardware: Hardware, seat: Seat) -> bool:
 
 
 def _choose_layout(
-    hardware: Hardware, cluster: ClusterConfig, learner_parallel: int, sampler_parallel: Auto | int
+    hardware: Hardware, cluster: ClusterConfig, learner_parallel: int, sampler_parallel: Auto | int, teacher_chips: int
 ) -> Layout:
     if unless_auto(cluster.samplers, 1) > MOST_SAMPLERS:
         raise PacelineError(f"cluster.samplers={cluster.samplers} is too many. Use at most {MOST_SAMPLERS}.")
-    one_chip = hardware.slice and hardware.slice.chips == 1 and not hardware.sampler_host
-    if cluster.placement == "fused" or (cluster.placement == "auto" and one_chip):
-        return _fused(hardware, cluster, learner_parallel, sampler_parallel)
+    main = hardware.slice
+    one_chip = main and main.chips - teacher_chips <= 1 and not hardware.sampler_host
     devices = unless_auto(sampler_parallel, hardware.chip.devices)
-    if hardware.slice:
-        return _split(hardware, hardware.slice, cluster, devices)
-    return _split_on_cpu(cluster, learner_parallel, devices)
+    if cluster.placement == "fused" or (cluster.placement == "auto" and one_chip):
+        layout = _fused(hardware, cluster, learner_parallel, sampler_parallel, has_teacher=teacher_chips > 0)
+    elif main:
+        return _split(hardware, main, cluster, devices, teacher_chips)
+    else:
+        layout = _split_on_cpu(cluster, learner_parallel, devices)
+    if not teacher_chips:
+        return layout
+    taken = layout.chips_used(0)
+    if not main:
+        return replace(layout, teacher=Seat(0, range(taken, taken + teacher_chips)))
+    return replace(layout, teacher=_seat_teacher(hardware, main, [layout.both], teacher_chips, cluster))
 
 
 def _split_on_cpu(cluster: ClusterConfig, learner_parallel: int, sampler_devices: int) -> Layout:
@@ -137,34 +165,65 @@ def _split_on_cpu(cluster: ClusterConfig, learner_parallel: int, sampler_devices
     return Layout("split", learner, samplers, sampler_devices)
 
 
-def _split(hardware: Hardware, main: Slice, cluster: ClusterConfig, sampler_devices: int) -> Layout:
-    """The samplers fill their own group of hosts if they have one, and otherwise what the learner leaves of `main`."""
+def _split(hardware: Hardware, main: Slice, cluster: ClusterConfig, sampler_devices: int, teacher_chips: int) -> Layout:
+    """The samplers fill their own group of hosts if they have one, and otherwise what the others leave of `main`."""
     group = hardware.sampler_host
     learner_hosts, learner_chips = _learner_extent(hardware, main, cluster)
     sampler_chips = math.ceil(sampler_devices / hardware.chip.devices)
     _check_claims(hardware, learner_chips, sampler_chips)
+    learner = tuple(Seat(host, range(learner_chips)) for host in range(learner_hosts))
+    teacher = _seat_teacher(hardware, main, learner, teacher_chips, cluster) if teacher_chips else None
+    teacher_hosts = 1 if teacher and teacher.host >= main.hosts else 0
 
     free: list[Seat] = []
     if group:
         per_host = group.chips_per_host // sampler_chips
-        samplers = unless_auto(cluster.samplers, max(1, hardware.sampler_hosts * per_host))
-        group_hosts = math.ceil(samplers / max(1, per_host))
-        for host in range(main.hosts, main.hosts + group_hosts):
+        present_hosts = max(1, hardware.sampler_hosts - teacher_hosts)
+        samplers = unless_auto(cluster.samplers, max(1, present_hosts * per_host))
+        group_hosts = teacher_hosts + math.ceil(samplers / max(1, per_host))
+        for host in range(main.hosts + teacher_hosts, main.hosts + group_hosts):
             free += _free_seats(group, host, sampler_chips, taken=0)
     else:
         for host in range(main.hosts):
             free += _free_seats(main, host, sampler_chips, taken=learner_chips if host < learner_hosts else 0)
+        if teacher:
+            free = [seat for seat in free if not _overlap(seat, teacher)]
         samplers = unless_auto(cluster.samplers, max(1, len(free)))
         group_hosts = 0
     if samplers > len(free) or learner_chips > main.chips_per_host:
         where = f"{main} and sampler hosts of {group.chips_per_host}" if group else str(main)
+        if teacher:
+            where += f", beside a teacher on {counted(len(teacher.chips), 'chip')}"
         raise PacelineError(
             f"A learner on {counted(learner_hosts * learner_chips, 'chip')} and {counted(samplers, 'sampler')} on "
             f"{sampler_chips} each do not fit {where}. Lower cluster.learner_chips, cluster.samplers or "
             "rollout.tensor_parallel."
         )
-    learner = tuple(Seat(host, range(learner_chips)) for host in range(learner_hosts))
-    return Layout("split", learner, tuple(free[:samplers]), sampler_devices, group_hosts)
+    return Layout("split", learner, tuple(free[:samplers]), sampler_devices, group_hosts, teacher, teacher_hosts)
+
+
+def _seat_teacher(hardware: Hardware, main: Slice, learner: Sequence[Seat], chips: int, cluster: ClusterConfig) -> Seat:
+    """Returns the last chips of the first host on which the learner leaves room, or else a host of the samplers' group.
+
+    The seat does not depend on the number of samplers, so scaling never moves it.
+    """
+    if hardware.chip.platform == "tpu" and chips not in TPU_CLAIMS:
+        raise PacelineError(f"cluster.teacher_chips={chips}, and Ray gives out only 1, 2, 4 or 8 TPU chips. Change it.")
+    for host in range(main.hosts):
+        taken = len(learner[host].chips) if host < len(learner) else 0
+        if free := _free_seats(main, host, chips, taken):
+            return free[-1]
+    group = hardware.sampler_host
+    if group and chips <= group.chips_per_host:
+        return Seat(main.hosts, range(unless_auto(cluster.teacher_chips, group.chips_per_host)))
+    raise PacelineError(
+        f"The teacher needs {counted(chips, 'chip')} of its own on one host, and the learner leaves no such room in "
+        f"{main}. Use more chips, or lower cluster.learner_chips or cluster.teacher_chips."
+    )
+
+
+def _overlap(first: Seat, second: Seat) -> bool:
+    return first.host == second.host and bool(set(first.chips) & set(second.chips))
 
 
 def _learner_extent(hardware: Hardware, main: Slice, cluster: ClusterConfig) -> tuple[int, int]:
@@ -203,7 +262,9 @@ def _free_seats(whole: Slice, host: int, chips: int, taken: int) -> list[Seat]:
     return [Seat(host, range(start, start + chips)) for start in range(first, whole.chips_per_host - chips + 1, chips)]
 
 
-def _fused(hardware: Hardware, cluster: ClusterConfig, learner_parallel: int, sampler_parallel: Auto | int) -> Layout:
+def _fused(
+    hardware: Hardware, cluster: ClusterConfig, learner_parallel: int, sampler_parallel: Auto | int, has_teacher: bool
+) -> Layout:
     chip, main = hardware.chip, hardware.slice
     if cluster.samplers not in ("auto", 1):
         raise PacelineError(
@@ -215,6 +276,8 @@ def _fused(hardware: Hardware, cluster: ClusterConfig, learner_parallel: int, sa
         raise PacelineError(f"{setting} needs cluster.placement=split: fused is one actor on one host.")
     if cluster.learner_chips == "auto":
         chips = main.chips_per_host if main else math.lcm(learner_parallel, unless_auto(sampler_parallel, 1))
+        if has_teacher and main and main.hosts == 1:
+            chips = max(1, chips // 2)
         devices = unless_auto(sampler_parallel, chips * chip.devices)
         # The sampler runs on the learner's own chips.
         first = 0

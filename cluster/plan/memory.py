@@ -177,6 +177,23 @@ def model_memory(arch: Architecture, dtype: Dtype, *, fsdp: int, tensor: int) ->
     )
 
 
+def teacher_memory(
+    arch: Architecture, platform: Platform, dtype: Dtype, *, devices: int, tokens: int, rows: int
+) -> DeviceMemory:
+    """Estimates the memory of a teacher whose devices each take `tokens` at once, which lie in `rows` rows.
+
+    It runs only forwards, so it holds one layer's work at a time, and then the head's.
+    """
+    size = BYTES[dtype]
+    # The scan takes a layer's weights out of their stack, and FSDP gathers them whole.
+    layer = GATHERED_WEIGHT_BUFFERS * size * max(layer_elements(arch, 1, 1))
+    at_layers = layer + tokens * learner_layer_bytes(arch, platform, dtype, 1, 1, tokens // rows)
+    logits = min(tokens, rows * LOGIT_CHUNK_TOKENS[platform]) * arch.vocab
+    head = arch.vocab * arch.hidden
+    at_head = size * (head + HIDDEN_BUFFERS * tokens * arch.hidden) + LEARNER_LOGIT_BUFFERS * FLOAT32_BYTES * logits
+    return DeviceMemory(weights=elements(arch, devices) * size, activations=max(at_layers, at_head))
+
+
 def sampler_memory(engine: EngineLimits, shape: SamplerShape) -> DeviceMemory:
     """Estimates the memory of a sampler whose KV cache holds all the shape's episodes at their greatest length."""
     needs = engine.memory(shape)

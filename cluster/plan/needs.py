@@ -8,13 +8,14 @@ from cluster.plan.memory import ADAM_MOMENTS, BYTES, MASTER_BYTES
 from cluster.plan.workload import Workload
 from policy.base.config import Dtype
 from policy.base.routing import choice_dtype
+from policy.families.architecture import Architecture
 from policy.files.source import EXPORT_FILE_BYTES
 from policy.parameters import elements, parameters
 from policy.transfer.changes import MOST_CHANGES_SHARE
 from rollout.engines.limits import EngineLimits, SamplerShape
 
 PROCESS_BYTES = {"cpu": GIB, "gpu": 4 * GIB, "tpu": 12 * GIB}
-"""The memory that a learner's or a sampler's process needs for its libraries and the compiler."""
+"""The memory that a learner's, a sampler's or a teacher's process needs for its libraries and the compiler."""
 SCORER_BYTES = GIB // 2
 EXPORT_FILE_COPIES = 2
 """The export holds the tensors of one file, and the same again while it serialises them."""
@@ -80,6 +81,9 @@ def host_needs(
         memory += _staging_bytes(workload, ranks, dtype)
         memory += layout.scorers_on(host, workload.cluster.scorers) * SCORER_BYTES
         disk += _download_bytes(workload)
+    if workload.teacher and layout.has_teacher_on(host):
+        memory += PROCESS_BYTES[platform] + _loading_bytes(workload.teacher, dtype)
+        disk += _file_bytes(workload.teacher)
     if host == 0 and workload.trains:
         # Rank 0 writes the export one file at a time, while the last checkpoint is still being written.
         export_file = min(snapshot, EXPORT_FILE_BYTES)
@@ -104,9 +108,9 @@ def _routing_bytes(workload: Workload) -> int:
 
 
 def _processes_on(layout: Layout, host: int) -> int:
-    """Returns the number of the host's processes that open chips."""
+    """Returns the number of the learner's and the samplers' processes on the host."""
     if layout.placement == "fused":
-        return 1
+        return 1 if host == 0 else 0
     learners = 1 if host < len(layout.learner) else 0
     return learners + layout.samplers_by_host[host]
 
@@ -114,9 +118,7 @@ def _processes_on(layout: Layout, host: int) -> int:
 def _staging_bytes(workload: Workload, ranks: int, dtype: Dtype) -> int:
     """Returns the host memory through which one learner rank moves its arrays between files and devices."""
     if workload.learner_holds == "model":
-        # A model's own weights are read one parameter at a time, with all its layers.
-        largest = max(parameter.elements() * (parameter.layers or 1) for parameter in parameters(workload.arch))
-        return largest * BYTES[dtype] // ranks
+        return _loading_bytes(workload.arch, dtype) // ranks
     weights = elements(workload.arch, lora=workload.model.lora) * MASTER_BYTES
     if workload.learner_holds == "checkpoint":
         # Only the weights are restored, without the optimizer's moments.
@@ -125,13 +127,23 @@ def _staging_bytes(workload: Workload, ranks: int, dtype: Dtype) -> int:
     return (1 + ADAM_MOMENTS) * weights // ranks
 
 
+def _loading_bytes(arch: Architecture, dtype: Dtype) -> int:
+    """A model's own weights are read one parameter at a time, with all its layers."""
+    return max(parameter.elements() * (parameter.layers or 1) for parameter in parameters(arch)) * BYTES[dtype]
+
+
 def _download_bytes(workload: Workload) -> int:
     """Returns the disk that a learner rank needs for the model's own weights."""
     if workload.learner_holds == "checkpoint" and not workload.model.lora:
         return 0
-    # Every rank reads a part of each file, and so downloads them all. They are nearly always in bfloat16.
-    size = elements(workload.arch) * BYTES["bfloat16"]
-    return size + int(size * OTHER_MODULES_SHARE) if workload.arch.other_modules else size
+    # Every rank reads a part of each file, and so downloads them all.
+    return _file_bytes(workload.arch)
+
+
+def _file_bytes(arch: Architecture) -> int:
+    """Returns the size of a model's files. They are nearly always in bfloat16."""
+    size = elements(arch) * BYTES["bfloat16"]
+    return size + int(size * OTHER_MODULES_SHARE) if arch.other_modules else size
 
 
 def _stored_bytes(layout: Layout, host: int, snapshot: int) -> int:

@@ -17,7 +17,7 @@ from cluster.plan.layout import (
 )
 from cluster.plan.memory import DeviceMemory
 from cluster.plan.needs import HostNeeds, host_needs, paused_bytes, usable_memory
-from cluster.plan.sizing import Sizes, choose_sizes
+from cluster.plan.sizing import Sizes, choose_sizes, choose_teacher_chips
 from cluster.plan.workload import Workload
 from policy.base.config import Dtype, unless_auto
 from policy.base.errors import PacelineError
@@ -25,7 +25,12 @@ from policy.families.architecture import Architecture
 from rollout.engines.limits import EngineLimits
 from rollout.engines.registry import default_engine, engine_limits
 
-WHO_NEEDS = {"learner": "The learner needs", "sampler": "A sampler needs", "both": "Learner and sampler need"}
+WHO_NEEDS = {
+    "learner": "The learner needs",
+    "sampler": "A sampler needs",
+    "both": "Learner and sampler need",
+    "teacher": "The teacher needs",
+}
 
 
 @dataclass(frozen=True)
@@ -56,19 +61,21 @@ class Plan:
         layout = self.layout
         # Scorers sit on the learner's hosts, which have cores to spare and are the last to be taken away.
         scorers = tuple(Seat(index % len(layout.learner), range(0)) for index in range(self.scorers))
-        without_chips = {"scorer": scorers}
+        others = {"scorer": scorers}
         if self.environments:
-            without_chips["environment"] = (AWAY_FROM_CHIPS,) * self.environments
+            others["environment"] = (AWAY_FROM_CHIPS,) * self.environments
+        if layout.teacher:
+            others["teacher"] = (layout.teacher,)
         if layout.placement == "fused":
-            return {"fused": (layout.both,)} | without_chips
-        return {"learner": layout.learner, "sampler": layout.samplers} | without_chips
+            return {"fused": (layout.both,)} | others
+        return {"learner": layout.learner, "sampler": layout.samplers} | others
 
     @property
     def chips_held(self) -> int:
         """The number of chips that the run reserves. That includes idle TPU chips, as slices are reserved whole."""
         if self.chip.platform == "tpu":
             return self.hardware.chips(self.layout.sampler_hosts)
-        return sum(self.layout.chips_used(host) for host in range(self.layout.hosts))
+        return self.layout.teacher_chips + sum(self.layout.chips_used(host) for host in range(self.layout.hosts))
 
 
 def make_plan(workload: Workload, hardware: Hardware) -> Plan:
@@ -81,8 +88,9 @@ def make_plan(workload: Workload, hardware: Hardware) -> Plan:
 
 def _make_plan(workload: Workload, hardware: Hardware) -> Plan:
     platform = hardware.chip.platform
-    layout = lay_out(hardware, workload.cluster, workload.learner.tensor_parallel, workload.rollout.tensor_parallel)
     dtype: Dtype = unless_auto(workload.model.dtype, "float32" if platform == "cpu" else "bfloat16")
+    parallel = workload.learner.tensor_parallel, workload.rollout.tensor_parallel
+    layout = lay_out(hardware, workload.cluster, *parallel, choose_teacher_chips(workload, hardware, dtype))
     engine: str = unless_auto(workload.rollout.engine, default_engine(platform))
     limits = engine_limits(engine)
     _check_learner(workload, hardware, layout)
@@ -100,11 +108,12 @@ def _needs_of_hosts(
     workload: Workload, layout: Layout, engine: EngineLimits, slots: int, dtype: Dtype, platform: Platform
 ) -> tuple[HostNeeds, ...]:
     """Hosts with the same actors have the same needs, so each kind is worked out once. Only host 0 exports."""
-    by_kind: dict[tuple[bool, bool, int, int], HostNeeds] = {}
+    by_kind: dict[tuple[bool, bool, bool, int, int], HostNeeds] = {}
     needs = []
     for host in range(layout.hosts):
         samplers = layout.samplers_by_host[host]
-        kind = host == 0, host < len(layout.learner), layout.scorers_on(host, workload.cluster.scorers), samplers
+        scorers = layout.scorers_on(host, workload.cluster.scorers)
+        kind = host == 0, host < len(layout.learner), layout.has_teacher_on(host), scorers, samplers
         if kind not in by_kind:
             paused = paused_bytes(workload, samplers, engine, slots, dtype, platform)
             by_kind[kind] = host_needs(workload, layout, host, dtype, platform, paused)
@@ -205,13 +214,12 @@ def _check_cpu_memory(plan: Plan) -> None:
     hardware, layout = plan.hardware, plan.layout
     if hardware.slice or not hardware.host_bytes:
         return
-    total = 0
-    for role, used in plan.sizes.memory.items():
-        devices = len(layout.samplers) * layout.sampler_devices if role == "sampler" else plan.learner_devices
-        total += used.peak * devices
+    devices = {"sampler": len(layout.samplers) * layout.sampler_devices, "teacher": layout.teacher_chips}
+    total = sum(used.peak * devices.get(role, plan.learner_devices) for role, used in plan.sizes.memory.items())
+    who = "learner, samplers and teacher" if layout.teacher else "learner and samplers"
     if total > hardware.host_bytes:
         raise PacelineError(
-            f"On a CPU, learner and samplers need {gib(total)} of memory, and this machine has "
+            f"On a CPU, {who} need {gib(total)} of memory, and this machine has "
             f"{gib(hardware.host_bytes)}. Use a smaller model, or set cluster.accelerator."
         )
 

@@ -28,6 +28,7 @@ DEFAULT_LAYOUT: Changes = {
     "cluster.samplers": "auto",
     "cluster.learner_hosts": "auto",
     "cluster.learner_chips": "auto",
+    "cluster.teacher_chips": "auto",
 }
 # Where a step's time cannot be estimated, these layouts are tried, in this order.
 LAYOUTS: list[Changes] = [

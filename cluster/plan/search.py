@@ -13,7 +13,7 @@ from typing import Any
 from cluster.plan.hardware import Hardware
 from cluster.plan.memory import ADAM_MOMENTS, BYTES, MASTER_BYTES
 from cluster.plan.planner import Plan, check_fit, make_plan
-from cluster.plan.sizing import MOST_EPISODES, ROW_STEP, USABLE_FRACTION, USABLE_WITHOUT_REMAT
+from cluster.plan.sizing import MOST_EPISODES, ROW_STEP, USABLE_FRACTION, USABLE_WITHOUT_REMAT, teacher_sizes
 from cluster.plan.timing.step import StepTime, step_time
 from cluster.plan.workload import Workload
 from policy.base.config import unless_auto
@@ -131,8 +131,9 @@ def _fitting_layouts(workload: Workload, hardware: Hardware, most_seconds: float
         devices = chips * hardware.chip.devices
         if not _could_learn(workload, hardware, devices, worth_trying):
             break
-        for mesh, samplers in itertools.product(_meshes(workload, devices), _sampler_sizes(workload, hardware)):
-            changes = placed | {"rl.max_lag": workload.rl.max_lag} | mesh | AUTOMATIC_SIZES | samplers
+        choices = _meshes(workload, devices), _sampler_sizes(workload, hardware), _teachers(workload, hardware)
+        for mesh, samplers, teacher in itertools.product(*choices):
+            changes = placed | {"rl.max_lag": workload.rl.max_lag} | mesh | AUTOMATIC_SIZES | samplers | teacher
             option = _try(workload, hardware, changes)
             if not option and workload.rl.max_lag:
                 option = _try(workload, hardware, changes | {"rl.max_lag": 0})
@@ -161,6 +162,15 @@ def _sampler_sizes(workload: Workload, hardware: Hardware) -> Iterator[Changes]:
     for devices in _divisors(workload.arch.heads):
         if fewest <= devices <= host.chips_per_host * hardware.chip.devices:
             yield _sampler_counts(workload, hardware, devices) | {"rollout.tensor_parallel": devices}
+
+
+def _teachers(workload: Workload, hardware: Hardware) -> list[Changes]:
+    """Returns the sizes to try for the teacher. If it takes a host of the samplers' group, it gets all of it."""
+    if not workload.teacher:
+        return [{}]
+    if hardware.sampler_host:
+        return [{"cluster.teacher_chips": "auto"}]
+    return [{"cluster.teacher_chips": chips} for chips in teacher_sizes(hardware)]
 
 
 def _placements(hardware: Hardware) -> Iterator[tuple[Changes, int]]:
@@ -236,9 +246,10 @@ def _keeps_margin(option: Option, automatic: Option) -> bool:
     sizes, capacity = option.plan.sizes, option.plan.hardware.device_bytes
     assert capacity
     for role, used in sizes.memory.items():
-        usable = USABLE_FRACTION if sizes.remat or role == "sampler" else USABLE_WITHOUT_REMAT
+        learns = role in ("learner", "both")
+        usable = USABLE_FRACTION if sizes.remat or not learns else USABLE_WITHOUT_REMAT
         allowed = usable * capacity
-        if role == "sampler" or sizes.remat == automatic.plan.sizes.remat:
+        if not learns or sizes.remat == automatic.plan.sizes.remat:
             allowed = max(allowed, automatic.plan.sizes.memory[role].peak)
         if used.peak > allowed + MARGIN_ROUNDING * capacity:
             return False

@@ -8,8 +8,16 @@ import math
 from dataclasses import dataclass, replace
 
 from cluster.plan.hardware import Hardware
-from cluster.plan.layout import Layout
-from cluster.plan.memory import BYTES, DeviceMemory, checkpoint_memory, learner_memory, model_memory, sampler_memory
+from cluster.plan.layout import TPU_CLAIMS, Layout
+from cluster.plan.memory import (
+    BYTES,
+    DeviceMemory,
+    checkpoint_memory,
+    learner_memory,
+    model_memory,
+    sampler_memory,
+    teacher_memory,
+)
 from cluster.plan.workload import Workload
 from learner.setup import CPU_ROW_TOKENS, rows_per_shard
 from policy.base.config import Dtype, unless_auto
@@ -58,7 +66,10 @@ class Sizes:
     cache: KvCache
     """The KV cache on each of a sampler's devices."""
     memory: dict[str, DeviceMemory]
-    """The memory of a device of the `learner` and of a `sampler`, or of `both` if they run on the same devices."""
+    """The memory of a device of the `learner` and of a `sampler`, or of `both` if they run on the same devices. A
+    `teacher` has an entry too."""
+    teacher_tokens: int = 0
+    """The number of tokens that each of the teacher's devices takes at once."""
 
     @property
     def learner_device(self) -> DeviceMemory:
@@ -157,7 +168,53 @@ def choose_sizes(workload: Workload, hardware: Hardware, layout: Layout, engine:
         tokens = workload.longest_episode
     learner = estimator.learner_device(tokens, remat, sampler)
     memory = {"both": learner} if layout.shared else {"learner": learner, "sampler": sampler}
-    return Sizes(tokens, remat, episodes, cache, memory)
+    teacher_tokens = 0
+    if layout.teacher:
+        teacher_tokens = _choose_teacher_tokens(estimator)
+        memory["teacher"] = _teacher_device(workload, hardware, dtype, layout.teacher_chips, teacher_tokens)
+    return Sizes(tokens, remat, episodes, cache, memory, teacher_tokens)
+
+
+def choose_teacher_chips(workload: Workload, hardware: Hardware, dtype: Dtype) -> int:
+    """Returns `cluster.teacher_chips` as a number, or 0 if there is no teacher. `auto` is the fewest that hold it."""
+    if not workload.teacher:
+        return 0
+    if workload.cluster.teacher_chips != "auto" or not hardware.device_bytes:
+        return unless_auto(workload.cluster.teacher_chips, 1)
+    choices = teacher_sizes(hardware)
+    for chips in choices:
+        memory = _teacher_device(workload, hardware, dtype, chips, workload.longest_episode)
+        if memory.peak <= USABLE_FRACTION * hardware.device_bytes:
+            return chips
+    return choices[-1]
+
+
+def teacher_sizes(hardware: Hardware) -> list[int]:
+    """Returns the numbers of chips that are tried for a teacher, in ascending order."""
+    largest_host = max((kind.chips_per_host for kind in (hardware.slice, hardware.sampler_host) if kind), default=1)
+    return [chips for chips in TPU_CLAIMS if chips <= largest_host]
+
+
+def _choose_teacher_tokens(estimator: _Estimator) -> int:
+    workload, hardware, chips = estimator.workload, estimator.hardware, estimator.layout.teacher_chips
+    assert workload.teacher
+    longest = workload.longest_episode
+    of_device = workload.episodes * longest // (chips * hardware.chip.devices)
+    if estimator.on_cpu:
+        group = workload.longest_prompt + workload.rl.group_size * (workload.rollout.max_new_tokens - 1)
+        return max(longest, cpu_micro_batch_tokens(workload.teacher, group, longest, of_device))
+    least = _round_up(longest, ROW_STEP)
+    tokens = max(min(MOST_TOKENS, _power_of_two_above(of_device // LEAST_MICRO_BATCHES)), _sharing_row(estimator))
+    while tokens > least and not estimator.fits(_teacher_device(workload, hardware, estimator.dtype, chips, tokens)):
+        tokens = tokens // 2 // ROW_STEP * ROW_STEP
+    return max(tokens, least)
+
+
+def _teacher_device(workload: Workload, hardware: Hardware, dtype: Dtype, chips: int, tokens: int) -> DeviceMemory:
+    arch, chip = workload.teacher, hardware.chip
+    assert arch
+    rows = rows_per_shard(arch, chip.platform, tokens, workload.longest_episode)
+    return teacher_memory(arch, chip.platform, dtype, devices=chips * chip.devices, tokens=tokens, rows=rows)
 
 
 def sampler_shape(workload: Workload, dtype: Dtype, devices: int, episodes: int) -> SamplerShape:

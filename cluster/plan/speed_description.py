@@ -25,6 +25,7 @@ def speed_record(
         record["estimate"] = {
             "chip": plan.hardware.rates.name,
             "sampling_seconds": time.sampling,
+            "teacher_seconds": time.teaching,
             "learning_seconds": time.learning,
             "sync_seconds": time.sync,
             "samplers": time.samplers,
@@ -41,11 +42,12 @@ def speed_text(
         return f"\nA step's time is not estimated, since the speed of this {plan.chip.name.upper()} is unknown."
     on_gpus = f" on the {rates.name}" if plan.chip.platform == "gpu" else ""
     overlap = ", which overlap" if workload.rl.max_lag else ""
+    teacher = f"the teacher {about(time.teaching)}; " if workload.teacher else ""
     steps = steps or EXAMPLE_STEPS
     lines = [
         f"\nBy estimate, a step takes {about(time.seconds)}{on_gpus}, with prompts and answers of full length.",
         f"Sampling takes {about(time.sampling)}, with {counted(time.answers_at_once, 'answer')} at once on a sampler; "
-        f"learning {about(time.learning)}; and the weight sync {about(time.sync)}{overlap}.",
+        f"{teacher}learning {about(time.learning)}; and the weight sync {about(time.sync)}{overlap}.",
         f"A run of {counted(steps, 'step')} takes {about(steps * time.seconds)}, or "
         f"{_rounded(time.chip_hours(steps))} chip-hours.",
     ]

@@ -39,6 +39,8 @@ class Workload:
     """It is None in a run that has no environment role."""
     eval_new_tokens: int | None = None
     """`eval.max_new_tokens`, if it is set and the run evaluates."""
+    teacher: Architecture | None = None
+    """It is None in a run without a teacher, and in an evaluation."""
 
     @property
     def trains(self) -> bool:

@@ -71,14 +71,17 @@ def make_manifests(config: Config, options: Options, includes: Sequence[str], re
 
 
 def _layout_and_needs(config: Config, hardware: Hardware, options: Options) -> tuple[Layout, Sequence[HostNeeds]]:
-    """Plans the job. If the model cannot be reached from here, the pods are sized by their hosts."""
+    """Plans the job. If the model or the teacher cannot be reached from here, the pods are sized by their hosts."""
     try:
-        if options.out_of_sight(config.model.name):
-            raise Unreachable(f"{config.model.name} is on the --volume.")
+        for name in (config.model.name, config.teacher.name):
+            if name and options.out_of_sight(name):
+                raise Unreachable(f"{name} is on the --volume.")
         plan = checked_plan(paper_workload(config), hardware)
     except Unreachable as error:
         log.warning(f"Whether the job fits is unchecked, and its pods are sized by their hosts. {error}")
-        layout = lay_out_without_model(hardware, config.cluster, config.learner.tensor_parallel, config.rollout)
+        layout = lay_out_without_model(
+            hardware, config.cluster, config.learner.tensor_parallel, config.rollout, bool(config.teacher.name)
+        )
         kinds = map(hardware.slice_of_host, range(layout.hosts))
         return layout, [unknown_needs(kind.machine) for kind in kinds if kind and kind.machine]
     return plan.layout, plan.needs

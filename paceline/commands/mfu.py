@@ -114,7 +114,8 @@ def _print_table(rows: list[Row]) -> None:
     tflops = last[Metric.CHIP_TFLOPS]
     peak = f"of {tflops:g} TFLOP/s" if tflops else "of unknown peak; --chip-tflops gives it"
     print(f"{step_s:.4g} s a step, on {counted(last[Metric.CHIPS], 'chip')} {peak}")
-    _print_line("MFU", rows, [Metric.SAMPLE_FLOPS, Metric.LEARN_FLOPS], Metric.STEP_TIME, Metric.CHIPS)
+    of_roles = [Metric.SAMPLE_FLOPS, Metric.TEACHER_FLOPS, Metric.LEARN_FLOPS]
+    _print_line("MFU", rows, of_roles, Metric.STEP_TIME, Metric.CHIPS)
     if Metric.LEARN_TIME in last:
         _print_line("The learner, while it learns", rows, [Metric.LEARN_FLOPS], Metric.LEARN_TIME, Metric.LEARNER_CHIPS)
     _print_line("By the GKE sample's 10·N·tokens", rows, [Metric.TEN_N_T_FLOPS], Metric.STEP_TIME, Metric.CHIPS)
@@ -124,7 +125,7 @@ def _print_line(title: str, rows: list[Row], flops: list[Metric], time: Metric, 
     """Prints the median rate and the median utilisation of the sum of the `flops` metrics."""
     rates, utilisations = [], []
     for row in rows:
-        total = sum(row[name] for name in flops)
+        total = sum(row.get(name, 0) for name in flops)
         rates.append(total / row[time])
         if known := utilisation(total, row[time], row[chips], row[Metric.CHIP_TFLOPS]):
             utilisations.append(known)

@@ -65,7 +65,11 @@ class Bundle:
             (folder / path).write_bytes(content)
 
     def _check_model_is_visible(self, config: Config) -> None:
-        folders = {"model.name": config.model.name, "model.weights": config.model.weights}
+        folders = {
+            "model.name": config.model.name,
+            "model.weights": config.model.weights,
+            "teacher.name": config.teacher.name,
+        }
         if os.path.isdir(os.path.expanduser(config.data.chat_template or "")):
             folders["data.chat_template"] = config.data.chat_template
         for setting, name in folders.items():

@@ -20,8 +20,9 @@ def check_tokens(config: Config) -> str:
     """Returns which tokens are set. Raises if one that the run needs is not."""
     # A token from `hf auth login` stays on this machine. The driver passes only the variable on to other hosts.
     has_hub_token = bool(os.environ.get("HF_TOKEN") if has_cluster() else get_token())
-    if config.model.name.startswith(GATED_PREFIXES) and not has_hub_token:
-        raise PacelineError(f"{config.model.name} is gated, and HF_TOKEN is not set.")
+    for name in (config.model.name, config.teacher.name):
+        if name and name.startswith(GATED_PREFIXES) and not has_hub_token:
+            raise PacelineError(f"{name} is gated, and HF_TOKEN is not set.")
     found = "HF_TOKEN is set" if has_hub_token else "HF_TOKEN is not set, which public models and data do not need"
     if not config.wandb_project:
         return found

@@ -12,7 +12,13 @@ from typing import Any, cast
 from actors.gang import Gang
 from actors.launcher import Launcher
 from actors.role_table import ActorClasses, Role, roles_for
-from actors.roles.examined import ExaminedActor, ExaminedFusedActor, ExaminedLearnerActor, ExaminedSamplerActor
+from actors.roles.examined import (
+    ExaminedActor,
+    ExaminedFusedActor,
+    ExaminedLearnerActor,
+    ExaminedSamplerActor,
+    ExaminedTeacherActor,
+)
 from actors.runtime import Runtime
 from actors.supervised import SupervisedActor, call_all
 from cluster.chips import counted
@@ -31,7 +37,12 @@ from policy.base.errors import PacelineError
 
 COLLECTIVE_ELEMENTS = 1 << 22
 LEAST_WAIT_FOR_ACTORS_S = 60
-EXAMINED_CLASSES = {"learner": ExaminedLearnerActor, "sampler": ExaminedSamplerActor, "fused": ExaminedFusedActor}
+EXAMINED_CLASSES = {
+    "learner": ExaminedLearnerActor,
+    "sampler": ExaminedSamplerActor,
+    "fused": ExaminedFusedActor,
+    "teacher": ExaminedTeacherActor,
+}
 
 
 class Examination:
@@ -56,7 +67,7 @@ class Examination:
         self._hosts = Reservation(plan, config.cluster.model_copy(update={"check_memory": False}))
         self._launcher = Launcher(Runtime(), self._hosts, compiled, self._limit_s)
         self._separate: list[tuple[SupervisedActor[Any], Role, Seat]] = []
-        """The actors outside the learner's gang, which are the samplers unless the placement is fused."""
+        """The actors outside the learner's gang: any teacher, and the samplers unless the placement is fused."""
         findings.about["layers_tried"] = self._setups.learner.model.architecture.layers
 
     @property
@@ -69,7 +80,10 @@ class Examination:
 
     @property
     def _samplers(self) -> list[SupervisedActor[Any]]:
-        return [actor for actor, _, _ in self._separate] or list(self._ranks)
+        return self._of_role("sampler") or list(self._ranks)
+
+    def _of_role(self, name: str) -> list[SupervisedActor[Any]]:
+        return [actor for actor, role, _ in self._separate if role.name == name]
 
     async def run(self) -> None:
         try:
@@ -90,6 +104,9 @@ class Examination:
                     await self._try_experts(finding)
             async with self._check("start", needed=True) as finding:
                 await self._start_roles(finding)
+            if self._setups.teacher:
+                async with self._check("teacher") as finding:
+                    await self._try_teacher(finding)
             await self._try_steps()
             if self._scratch:
                 async with self._check("checkpoint") as finding:
@@ -146,8 +163,8 @@ class Examination:
 
     async def _open_chips(self, finding: Finding) -> None:
         began = time.monotonic()
-        samplers = [self._launcher.open(actor, role, seat) for actor, role, seat in self._separate]
-        await asyncio.gather(self._learner.open(), *samplers)
+        others = [self._launcher.open(actor, role, seat) for actor, role, seat in self._separate]
+        await asyncio.gather(self._learner.open(), *others)
         counts, kinds = zip(*await call_all(self._actors, ExaminedActor.describe_devices), strict=True)
         finding.figure = (
             f"{' + '.join(map(str, counts))} devices of the kind {kinds[0]}, in {time.monotonic() - began:.0f} s"
@@ -178,10 +195,19 @@ class Examination:
 
     async def _start_roles(self, finding: Finding) -> None:
         began = time.monotonic()
-        samplers = [self._launcher.start(actor, role) for actor, role, _ in self._separate]
-        await asyncio.gather(self._learner.start(), *samplers)
+        others = [self._launcher.start(actor, role) for actor, role, _ in self._separate]
+        await asyncio.gather(self._learner.start(), *others)
         engines = counted(len(self._samplers), f"{self._plan.engine} engine")
         finding.figure = f"the learner and {engines}, in {self._plan.dtype}, in {time.monotonic() - began:.0f} s"
+
+    async def _try_teacher(self, finding: Finding) -> None:
+        (teacher,), limit = self._of_role("teacher"), error_limit(self._plan)
+        gap = await teacher.call(ExaminedTeacherActor.try_packing, self._setups.learner.max_new_tokens)
+        finding.figure = (
+            f"its logprobs of answers that share a row are {gap:.1e} from those of each alone (limit {limit:g})"
+        )
+        if not gap <= limit:
+            raise PacelineError(finding.figure)
 
     async def _try_steps(self) -> None:
         steps = TrialSteps(self._learner, self._samplers, self._plan, self._setups)

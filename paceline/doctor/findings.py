@@ -24,6 +24,7 @@ CHECKS = {
     "attention kernel": WRONG_KERNEL,
     "experts": WRONG_KERNEL,
     "start": "If memory ran out, lower learner.micro_batch_tokens or rollout.vllm_memory_fraction.",
+    "teacher": "If memory ran out, raise cluster.teacher_chips. Otherwise do not train: report this output.",
     "weight sync": ANOTHER_ENGINE,
     "engine": ANOTHER_ENGINE,
     "engine after a swap": ANOTHER_ENGINE,
@@ -32,7 +33,7 @@ CHECKS = {
     "checkpoint": "Set output_dir to a gs:// path, or to a volume that every learner host can write at the same place.",
 }
 """Each check's name, and the way out if it fails."""
-FOR_SOME_MODELS = {"experts"}
+FOR_SOME_MODELS = {"experts", "teacher"}
 """These checks are listed only once they have been made."""
 
 

@@ -7,6 +7,7 @@ from cluster.plan.planner import Plan
 from cluster.plan.workload import Workload
 from learner.config import OptimizerConfig, RLConfig
 from learner.setup import LearnerSetup
+from paceline.driver.setups import teacher_setup
 from paceline.settings.config import Config
 from policy.base.episodes import Prompt
 from policy.files.random_model import RandomModel, with_few_layers
@@ -73,7 +74,11 @@ def setups_for(config: Config, workload: Workload, plan: Plan) -> Setups:
         has_turns=config.env.has_turns,
         returns_routing=learner.replays,
     )
-    return Setups(learner, sampler, scorer=None)
+    teacher = None
+    if workload.teacher and config.teacher.name:
+        shortened = with_few_layers(workload.teacher, config.teacher.name)
+        teacher = teacher_setup(RandomModel(config.teacher.name, None, shortened), learner, plan)
+    return Setups(learner, sampler, scorer=None, teacher=teacher)
 
 
 def random_order(ticket: int, learner: LearnerSetup, answers: int, new_tokens: int) -> Order:

@@ -100,9 +100,10 @@ class Attempt:
             steps=self._config.steps,
             prompts_per_step=rl.prompts_per_step,
             max_lag=rl.max_lag,
-            max_draws=rl.objective.max_draws,
+            max_draws=self._config.max_draws,
         )
-        return Work(self._start, ledger, self._inputs.order_for, self.recorder.reward_watch.check_group)
+        inputs, check_group = self._inputs, self.recorder.reward_watch.check_group
+        return Work(self._start, ledger, inputs.order_for, check_group, inputs.check_teacher_is_unchanged)
 
     async def _train(self, pipeline: Pipeline) -> None:
         """Runs the loop. Whatever ends it early, its last good step is saved, unless that cannot or must not be."""

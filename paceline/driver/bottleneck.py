@@ -15,6 +15,7 @@ from policy.base.metric_names import Metric
 PHASES = {
     Metric.SAMPLE_TIME: "sampling",
     Metric.SCORE_TIME: "scoring",
+    Metric.TEACHER_TIME: "the teacher",
     Metric.LEARN_TIME: "the learner",
     Metric.SYNC_TIME: "weight sync",
 }
@@ -29,7 +30,7 @@ def bottleneck(
     """Judges by the metrics of the recent steps. `counts` has the present number of each role that can be scaled."""
     if not rows:
         return None
-    waits = {phase: median(row[phase] or 0 for row in rows) for phase in PHASES}
+    waits = {phase: median(row.get(phase) or 0 for row in rows) for phase in PHASES}
     slowest = max(waits, key=lambda phase: waits[phase])
     advice = _Adviser(config, is_fused, counts, could_have).advice(slowest)
     return f"{PHASES[slowest]}, {waits[slowest] / sum(waits.values()):.0%} of a step. {advice}"
@@ -46,6 +47,8 @@ class _Adviser:
         if slowest == Metric.SCORE_TIME:
             more_scorers = self._scale_up("scorers", 2 * self.counts["scorers"])
             return more_scorers or "Resume on larger hosts, with more cluster.scorers"
+        if slowest == Metric.TEACHER_TIME:
+            return "Resume with more cluster.teacher_chips"
         if slowest == Metric.LEARN_TIME:
             return "Resume with more cluster.learner_chips or cluster.learner_hosts"
         if slowest == Metric.SAMPLE_TIME and self.config.has_environments:

@@ -22,6 +22,7 @@ from policy.base.errors import PacelineError
 from policy.base.output import redacting
 from policy.families.architecture import Architecture
 from policy.files.source import ModelSource, find_model, with_weights
+from policy.files.teacher import check_same_tokenizer, find_teacher
 from policy.files.tokenizer import check_tokenizer, prepare_tokenizer, stop_tokens
 from policy.parameters import check_lora_targets
 from rollout.data.chat import Chat
@@ -60,6 +61,7 @@ class CheckedInputs:
     stop_tokens: tuple[int, ...] = ()
     longest_prompt: int = 0
     """The most tokens that a prompt has, or may have once an environment's `reset` has added to it."""
+    teacher: ModelSource | None = None
 
 
 def _always_load[T](what: str, paths: Sequence[str], load: Callable[[], T]) -> T:
@@ -71,13 +73,15 @@ def check_inputs(
     objects: ScriptObjects,
     *,
     revision: str | None = None,
+    teacher_revision: str | None = None,
     training: bool = True,
     try_load: TryLoad = _always_load,
     missing_packages: bool = False,
 ) -> CheckedInputs:
     """Loads and checks each part, the quickest first. `revision` is the model's commit on the hub, if it is fixed.
 
-    `missing_packages` says that the run will have packages which this machine lacks.
+    `teacher_revision` is the same for the teacher. `missing_packages` says that the run will have packages which this
+    machine lacks.
     """
     config.check_complete()
     functions = _import_rewards(config, objects, try_load)
@@ -88,12 +92,17 @@ def check_inputs(
     chat = Chat(tokenizer, config.data, environments.offered if environments and config.env.has_turns else None)
     stops = stop_tokens(model, tokenizer) if model else ()
     dialect = _dialect(config, chat, stops) if model and chat.offered else None
+    teacher = _find_teacher(config, teacher_revision, try_load) if training else None
+    if model and teacher:
+        check_same_tokenizer(teacher, tokenizer, stops)
     prompts = read_prompts(config, rows, chat, functions, training)
     if not (model and prompts):
         return CheckedInputs(functions, model, tokenizer, prompts)
 
     show_first_prompt(prompts)
     longest = _longest_prompt(config, model.architecture, max(table.longest for table in prompts.values()), training)
+    if teacher:
+        _check_teachers_context(config, teacher.architecture, longest)
     if dialect:
         stops = tuple(sorted({*stops, *dialect.extra_stop_tokens}))
     setup = None
@@ -113,7 +122,7 @@ def check_inputs(
             open_episodes=max(workload_for(config, model.architecture, longest).open_episodes, config.eval.samples),
         )
         try_environment(setup, trial_prompts(prompts), missing_packages)
-    return CheckedInputs(functions, model, tokenizer, prompts, setup, stops, longest)
+    return CheckedInputs(functions, model, tokenizer, prompts, setup, stops, longest, teacher)
 
 
 def _load_environments(
@@ -176,6 +185,20 @@ def _find_model(config: Config, revision: str | None, try_load: TryLoad) -> Mode
     weights = for_actors(weights)
     checked = try_load("model.weights", [weights], partial(with_weights, model, weights))
     return checked or replace(model, weights=weights)
+
+
+def _find_teacher(config: Config, revision: str | None, try_load: TryLoad) -> ModelSource | None:
+    name = config.teacher.name
+    return try_load("The teacher", [name], partial(find_teacher, name, revision)) if name else None
+
+
+def _check_teachers_context(config: Config, teacher: Architecture, longest_prompt: int) -> None:
+    if longest_prompt + config.rollout.max_new_tokens > teacher.context:
+        raise PacelineError(
+            f"The longest prompt ({longest_prompt} tokens) and rollout.max_new_tokens={config.rollout.max_new_tokens} "
+            f"exceed the context of teacher.name={config.teacher.name}, which is {teacher.context}. Lower "
+            "rollout.max_new_tokens or data.max_prompt_tokens."
+        )
 
 
 def _with_tokenizer(config: Config, model: ModelSource) -> tuple[ModelSource, "PreTrainedTokenizerBase"]:

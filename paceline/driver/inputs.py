@@ -15,6 +15,7 @@ from paceline.runs.folder import Origin
 from paceline.runs.identity import code_digest, environment_digests, model_digest, prompts_digest
 from paceline.settings.config import Config
 from policy.base.episodes import Prompt
+from policy.base.errors import GivenUp
 from policy.base.random_streams import Stream
 from policy.files.source import ModelSource
 from policy.parameters import elements
@@ -48,10 +49,20 @@ class Inputs:
     """It draws the prompts of `train` in a run with `data.weights`."""
     trial_prompts: Sequence[Prompt] = ()
     """The prompts on which start-up tries the rewards."""
+    teacher: ModelSource | None = None
+    """It is None without `teacher.name`, and in an evaluation by itself."""
 
     @property
     def longest_episode(self) -> int:
         return self.longest_prompt + self.config.rollout.max_new_tokens
+
+    def check_teacher_is_unchanged(self) -> None:
+        """Raises if the teacher's files have changed since the start, as an export does when its run goes on."""
+        if self.teacher and model_digest(self.teacher) != self.origin.contents["teacher.name"]:
+            raise GivenUp(
+                f"teacher.name={self.config.teacher.name} has changed since the run began. Put the earlier model back "
+                "and resume, or resume with allow_changes=teacher.name."
+            )
 
     def order_for(self, ticket: Ticket, draw: int = 0) -> Order:
         """Returns what a sampler needs to make the ticket's group."""
@@ -97,13 +108,23 @@ def scorer_setup(
 
 
 def load_inputs(
-    config: Config, revision: str | None = None, objects: ScriptObjects | None = None, training: bool = True
+    config: Config,
+    revision: str | None = None,
+    objects: ScriptObjects | None = None,
+    training: bool = True,
+    teacher_revision: str | None = None,
 ) -> Inputs:
-    """Loads and checks all inputs. `revision` is the model's commit on the hub, if the run has one already."""
+    """Loads and checks all inputs. `revision` is the model's commit on the hub, if the run has one already.
+
+    `teacher_revision` is the same for the teacher.
+    """
     if training:
         check_wandb(config)
         _warn_of_idle_clipping(config.rl)
-    checked = check_inputs(config, objects or ScriptObjects(), revision=revision, training=training)
+        _warn_of_idle_rewards(config)
+    checked = check_inputs(
+        config, objects or ScriptObjects(), revision=revision, teacher_revision=teacher_revision, training=training
+    )
     model = checked.model
     assert model
     train = checked.prompts.get("data.train") or checked.prompts["data.eval"]
@@ -123,6 +144,7 @@ def load_inputs(
         environment_setup=checked.environments and _for_environment_actors(checked.environments, config.steps),
         mixture=_mixture(config, train) if training else None,
         trial_prompts=trial_prompts(checked.prompts),
+        teacher=checked.teacher and checked.teacher.with_paths(for_actors),
     )
 
 
@@ -153,7 +175,10 @@ def _origin(config: Config, model: ModelSource, train: Prompts, checked: Checked
     }
     if checked.environments:
         contents |= environment_digests(checked.environments.code)
-    return Origin(contents, model.commits, elements(model.architecture, lora=config.model.lora))
+    if checked.teacher:
+        contents["teacher.name"] = model_digest(checked.teacher)
+    parameters = elements(model.architecture, lora=config.model.lora)
+    return Origin(contents, model.commits, parameters, checked.teacher.commits if checked.teacher else None)
 
 
 def _warn_of_idle_clipping(rl: RLConfig) -> None:
@@ -166,4 +191,12 @@ def _warn_of_idle_clipping(rl: RLConfig) -> None:
         log.warning(
             f"{chosen[0]} will never clip: with one update a step, π / π_old is always 1. "
             "Raise rl.mini_batches or rl.passes."
+        )
+
+
+def _warn_of_idle_rewards(config: Config) -> None:
+    if config.rl.group_size == 1 and config.rewards.has_weight:
+        log.warning(
+            "With rl.group_size=1 the rewards are only measured, and the model learns from the teacher alone. To learn "
+            "from both, raise rl.group_size. Otherwise, give each of rewards.weights a 0."
         )

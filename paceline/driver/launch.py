@@ -19,6 +19,7 @@ from paceline.metrics.formatting import duration, figure
 from paceline.settings.config import Config
 from policy.base.corrections import collecting_corrections
 from policy.base.metric_names import EVAL_PREFIX, Metric, figures_of_set, separate_sets
+from policy.files.teacher import naming_the_teacher
 
 log = logging.getLogger("paceline")
 
@@ -35,13 +36,13 @@ def launch(
     with collecting_corrections() as corrections:
         inputs = None
         if config.epochs:
-            inputs = load_inputs(config, folder.revision, objects)
+            inputs = load_inputs(config, folder.revision, objects, teacher_revision=folder.teacher_revision)
             config = folder.config = inputs.config
         is_finished = folder.is_finished
         if not is_finished:
             folder.hold()
         start = folder.resume_step()
-        inputs = inputs or load_inputs(config, folder.revision, objects)
+        inputs = inputs or load_inputs(config, folder.revision, objects, teacher_revision=folder.teacher_revision)
     folder.check_same_origin(inputs.origin, corrections)
     if is_finished:
         log.info(f"{folder.path} has finished its {start} steps. Raise steps to go on, or change run_name.")
@@ -54,7 +55,8 @@ def launch(
         from paceline.driver.live_plan import LivePlan
         from paceline.driver.run import Driver
 
-        workload = workload_for(config, inputs.model.architecture, inputs.longest_prompt)
+        teacher = inputs.teacher.architecture if inputs.teacher else None
+        workload = workload_for(config, inputs.model.architecture, inputs.longest_prompt, teacher)
         runtime = Runtime()
         plan = LivePlan(workload, plan_for_nodes(workload, nodes, is_private, autoscaled()), runtime)
         warn_if_slow(workload, plan.current)
@@ -71,18 +73,23 @@ def launch(
 
 
 def _fetch_weights(inputs: Inputs, start: int) -> None:
-    """Downloads the starting model's weights in the driver, where the user can see the progress."""
+    """Downloads the starting model's weights and the teacher's in the driver, where the user can see the progress."""
     config, model = inputs.config, inputs.model
     needs_them = not start or config.rl.kl_weight or config.model.lora
     if needs_them and not (model.is_local or model.weights):
         log.info(f"Fetching the weights of {model.name}, unless they are in the cache")
         model.tensors()
+    if inputs.teacher and not inputs.teacher.is_local:
+        log.info(f"Fetching the weights of {inputs.teacher.name}, unless they are in the cache")
+        with naming_the_teacher():
+            inputs.teacher.tensors()
 
 
 def _held_out_changes(rows: Sequence[Metrics]) -> str:
     """Says how the whole evaluation has changed from first to last, and how each of several held-out sets has."""
     evaluations = [row for row in rows if Metric.EVAL_PROMPTS in row]
-    if not evaluations:
+    # A run that learns from a teacher alone may have no reward to measure.
+    if all(row.get(Metric.EVAL_REWARD) is None for row in evaluations):
         return ""
     first, last = evaluations[0], evaluations[-1]
     lines = [f" Held-out {_change(first, last)}."]

@@ -45,8 +45,8 @@ def check_rewarded(config: Config, setting: str, sources: Collection[str | None]
             f"rewards.sources chooses the rewards by the name of a row's source, and {setting} has rows without one. "
             f"{_how_to_name(setting)}"
         )
-    if config.env.factory:
-        # The environment may give the reward.
+    if config.env.factory or config.teacher.name:
+        # The environment may give the reward, and a teacher needs none.
         return
     for source in sources:
         if not rewards.for_source(source).functions:

@@ -22,6 +22,7 @@ from paceline.settings.config import Config
 from policy.base.errors import PacelineError
 from policy.families.architecture import Architecture
 from policy.files.source import find_architecture
+from policy.files.teacher import find_teachers_architecture
 from policy.parameters import check_lora_targets
 from rollout.engines.registry import engine_limits
 
@@ -31,7 +32,9 @@ WARNED_SPEEDUP = 2
 """A run warns if another layout is at least this many times as fast as its own."""
 
 
-def workload_for(config: Config, arch: Architecture, longest_prompt: int) -> Workload:
+def workload_for(
+    config: Config, arch: Architecture, longest_prompt: int, teacher: Architecture | None = None
+) -> Workload:
     env = config.env if config.has_environments else None
     sections = config.model, config.cluster, config.rl, config.learner, config.rollout
     return Workload(
@@ -39,6 +42,7 @@ def workload_for(config: Config, arch: Architecture, longest_prompt: int) -> Wor
         longest_prompt,
         *sections,
         env=env,
+        teacher=teacher,
         eval_new_tokens=config.eval.max_new_tokens if config.evaluates else None,
     )
 
@@ -50,7 +54,15 @@ def paper_workload(config: Config) -> Workload:
     setting, most = config.longest_answer()
     if most >= arch.context:
         raise PacelineError(f"{setting}={most} fills the model's context of {arch.context}. Lower it.")
-    return workload_for(config, arch, min(config.data.max_prompt_tokens, arch.context - most))
+    longest_prompt = min(config.data.max_prompt_tokens, arch.context - most)
+    if not config.teacher.name:
+        return workload_for(config, arch, longest_prompt)
+    teacher, answer = find_teachers_architecture(config.teacher.name), config.rollout.max_new_tokens
+    if answer >= teacher.context:
+        raise PacelineError(
+            f"rollout.max_new_tokens={answer} fills the teacher's context of {teacher.context}. Lower it."
+        )
+    return workload_for(config, arch, min(longest_prompt, teacher.context - answer), teacher)
 
 
 def paper_hardware(config: Config) -> Hardware:
@@ -71,7 +83,15 @@ def plan_for_chips(workload: Workload, nodes: Sequence[Node], private: bool, gro
     """Does what `plan_for_nodes` does, but does not check the object store."""
     hardware = find_hardware(workload.cluster, nodes)
     plan = checked_plan(workload, _on_this_machine(hardware) if private else hardware)
-    check_available(hardware, plan.layout.sampler_hosts, nodes, not private and _may_join(workload, grows))
+    try:
+        check_available(hardware, plan.layout.sampler_hosts, nodes, not private and _may_join(workload, grows))
+    except PacelineError as error:
+        if not plan.layout.teacher_hosts:
+            raise
+        raise PacelineError(
+            f"{error} One of the samplers' hosts is for the teacher, unless cluster.learner_chips or "
+            "cluster.learner_hosts leaves it room in the learner's slice."
+        ) from None
     _check_environment_pods(plan, nodes)
     engine_limits(plan.engine).check_installed()
     return plan

@@ -103,7 +103,7 @@ class Recorder:
         times = self._times_of_step(collected, update)
         row = step_metrics(step, groups, update.advantages) | update.metrics | self._sync
         row[Metric.SAMPLERS] = samplers
-        if self._config.rl.objective.max_draws > 1:
+        if self._config.max_draws > 1:
             row |= draw_metrics(groups)
         row = finite(row | times | replace(self._meter, chips=chips).of_groups(groups, update.computed, times))
         self.progress.step(step, row)
@@ -194,6 +194,8 @@ class Recorder:
             Metric.SCORE_TIME: collected.scoring_s,
             Metric.OPTIMIZER_TIME: update.optimizer_s,
         }
+        if collected.teaching_s is not None:
+            times[Metric.TEACHER_TIME] = collected.teaching_s
         if collected.busy_s is not None:
             times[Metric.SAMPLERS_BUSY_TIME] = collected.busy_s
         if usage := collected.usage:

@@ -115,6 +115,7 @@ class Driver:
             plan.chips_held,
             plan.layout.learner_chips,
             peak_tflops(plan.chip, self._runtime.live_nodes()),
+            self._inputs.teacher.architecture if self._inputs.teacher else None,
         )
         return Recorder(config, self._outputs, start, meter)
 

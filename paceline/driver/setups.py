@@ -6,9 +6,10 @@ import numpy as np
 
 from actors.role_table import Setups
 from cluster.plan.planner import Plan
-from learner.setup import LearnerSetup
+from learner.setup import LearnerSetup, TeacherSetup
 from paceline.driver.inputs import Inputs
 from policy.base.random_streams import Stream
+from policy.files.source import ModelSource
 from rollout.setup import SamplerSetup
 
 ENGINE_SEEDS = 1 << 30
@@ -30,9 +31,23 @@ def training_setups(inputs: Inputs, plan: Plan, checkpoints: str, start: int, at
         remat=plan.sizes.remat,
         seed=config.seed,
         replay_routing=config.learner.replay_routing,
+        teacher_weight=config.teacher.weight if inputs.teacher else 0,
     )
     sampler = replace(_sampler_setup(inputs, plan, attempt), returns_routing=learner.replays)
-    return Setups(learner, sampler, inputs.scorer_setup, inputs.environment_setup)
+    teacher = teacher_setup(inputs.teacher, learner, plan) if inputs.teacher else None
+    return Setups(learner, sampler, inputs.scorer_setup, inputs.environment_setup, teacher)
+
+
+def teacher_setup(teacher: ModelSource, learner: LearnerSetup, plan: Plan) -> TeacherSetup:
+    """Returns the setup of a teacher that reads this learner's episodes."""
+    return TeacherSetup(
+        model=teacher,
+        dtype=plan.dtype,
+        temperature=learner.temperature,
+        longest_episode=learner.longest_episode,
+        longest_group=learner.longest_group,
+        micro_batch_tokens=plan.sizes.teacher_tokens,
+    )
 
 
 def evaluation_setups(inputs: Inputs, plan: Plan, checkpoints: str | None, version: int) -> Setups:

@@ -71,7 +71,14 @@ def step_metrics(step: int, groups: Sequence[Group], advantages: Sequence[Sequen
             Metric.MAX_LAG: max(step - 1 - episode.version for episode in episodes),
         }
         | _source_metrics(groups)
+        | _teacher_metrics(episodes)
     )
+
+
+def _teacher_metrics(episodes: Sequence[Episode]) -> Metrics:
+    """Returns an unbiased estimate of KL(sampler ‖ teacher), in nats a token, if a teacher has read the episodes."""
+    gaps = [sum(one.logprobs) - sum(one.teacher_logprobs) for one in episodes if one.teacher_logprobs is not None]
+    return {Metric.TEACHER_KL: sum(gaps) / sum(one.sampled_length for one in episodes)} if gaps else {}
 
 
 def _source_metrics(groups: Sequence[Group]) -> Metrics:
@@ -142,6 +149,7 @@ def episode_records(groups: Sequence[Group], advantages: Sequence[Sequence[float
             "text": episode.text,
             "tokens": episode.tokens,
             "logprobs": episode.logprobs,
+            "teacher_logprobs": episode.teacher_logprobs,
             "mask": array("b", episode.mask.tobytes()),
             "messages": episode.messages,
             "finish": episode.finish,

@@ -72,13 +72,14 @@ class Progress:
         self.done = step
         self.recent.append(row)
         reward = f"reward {figure(row[Metric.REWARD], '.3f')}{self._rewards_by_source(row)}"
+        signals = _signals(row, reward)
         left = f"{duration(self.left_s or 0)} left"
-        self._status = f"{reward}  {left}"
+        self._status = f"{signals}  {left}"
         self._bar.update(self._task, completed=step, description=self._status)
 
         parts = [
             f"step {step}/{self._steps}",
-            reward,
+            signals,
             f"length {figure(row[Metric.TOKENS_PER_EPISODE], '.1f')}",
             f"grad_norm {figure(row[Metric.GRAD_NORM], '.3g')}",
             f"policy_gap {figure(row[Metric.POLICY_GAP], '.1e')}",
@@ -102,6 +103,14 @@ class Progress:
     def close(self) -> None:
         if self._on_terminal:
             self._bar.stop()
+
+
+def _signals(row: Metrics, reward: str) -> str:
+    """Returns the figures that a step learns from: its reward, its distance from the teacher, or both."""
+    if Metric.TEACHER_KL not in row:
+        return reward
+    distance = f"teacher_kl {figure(row[Metric.TEACHER_KL], '.3f')}"
+    return distance if row[Metric.REWARD] is None else f"{reward}  {distance}"
 
 
 def evaluation_line(row: Metrics) -> str:

@@ -36,6 +36,7 @@ class FlopsMeter:
     learner_chips: int
     chip_tflops: float | None
     """The peak of one chip, or None if it is unknown."""
+    teacher: Architecture | None = None
 
     def of_groups(self, groups: Sequence[Group], computed: Sequence[Sequence[int]], times: Metrics) -> Metrics:
         """Returns a step's FLOPs and utilisation. `computed` has `Lengths.computed` for each group."""
@@ -56,14 +57,19 @@ class FlopsMeter:
         learning = self.forward_passes * sum(forward_flops(self.arch, group.prompt, group.computed) for group in groups)
         tokens = sum(group.prompt * len(group.answers) + sum(group.answers) for group in groups)
         step_s, learn_s = times[Metric.STEP_TIME], times.get(Metric.LEARN_TIME)
-        return {
+        teaching = 0.0
+        of_teacher: Metrics = {}
+        if self.teacher:
+            teaching = sum(forward_flops(self.teacher, group.prompt, group.answers) for group in groups)
+            of_teacher[Metric.TEACHER_FLOPS] = teaching
+        return of_teacher | {
             Metric.SAMPLE_FLOPS: sampling,
             Metric.LEARN_FLOPS: learning,
             Metric.TEN_N_T_FLOPS: GKE_SAMPLE_FLOPS * active_elements(self.arch) * tokens,
             Metric.CHIPS: self.chips,
             Metric.LEARNER_CHIPS: self.learner_chips,
             Metric.CHIP_TFLOPS: self.chip_tflops,
-            Metric.MFU: utilisation(sampling + learning, step_s, self.chips, self.chip_tflops),
+            Metric.MFU: utilisation(sampling + teaching + learning, step_s, self.chips, self.chip_tflops),
             Metric.LEARNER_MFU: utilisation(learning, learn_s, self.learner_chips, self.chip_tflops),
         }
 

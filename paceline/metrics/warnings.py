@@ -8,7 +8,14 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from policy.base.metric_names import Metric, figures_of_set, in_evaluation, of_source, separate_sets, training_sources
+from policy.base.metric_names import (
+    Metric,
+    figures_of_set,
+    in_evaluation,
+    of_source,
+    separate_sets,
+    training_sources,
+)
 
 type Row = dict[str, Any]
 type Rows = Sequence[Row]
@@ -105,7 +112,7 @@ class RunWarnings:
             has_variance = row.get(of_source(Metric.ZERO_VARIANCE, source), 0) < 1
             counts[source] = 0 if has_variance else counts[source] + 1
         idle = [source for source, steps in counts.items() if steps >= SOURCE_STEPS]
-        if not idle or all(counts.values()):
+        if not idle or all(counts.values()) or _has_teacher(row):
             return None
         return (
             f"no group of {idle[0]} had any reward variance in its last {counts[idle[0]]} steps, so that source "
@@ -122,8 +129,13 @@ def _is_clearly_worse(evaluation: Row, best: Row) -> bool:
     )
 
 
+def _has_teacher(row: Row) -> bool:
+    """With a teacher, every answer has something to teach, whatever its reward is."""
+    return Metric.TEACHER_KL in row
+
+
 def _nothing_scored(first: Rows, latest: Rows) -> str | None:
-    if any(row.get(Metric.REWARD) is not None for row in latest):
+    if _has_teacher(latest[-1]) or any(row.get(Metric.REWARD) is not None for row in latest):
         return None
     return (
         "nothing was scored: the rewards gave None or NaN for every answer, so there was nothing to learn from. "
@@ -141,6 +153,8 @@ def _skipped_updates(first: Rows, latest: Rows) -> str | None:
 
 
 def _no_variance(first: Rows, latest: Rows) -> str | None:
+    if _has_teacher(latest[-1]):
+        return None
     if any(row[Metric.ZERO_VARIANCE] < 1 for row in latest) or _nothing_scored(first, latest):
         return None
     return (
@@ -190,6 +204,9 @@ def _collapsed_entropy(first: Rows, latest: Rows) -> str | None:
     then, now = _mean(first, Metric.ENTROPY), _mean(latest, Metric.ENTROPY)
     if now >= min(COLLAPSED_ENTROPY, then / COLLAPSE_FACTOR):
         return None
+    # A student that comes closer to a confident teacher is meant to lose its entropy.
+    if _mean(latest, Metric.TEACHER_KL) < _mean(first, Metric.TEACHER_KL):
+        return None
     sign = f"entropy has collapsed from {then:.2f} to {now:.3f} nats a token, so a group's answers are nearly alike."
     remedy = "optimizer.learning_rate, or raise rl.kl_weight or rollout.temperature."
     reward_then, reward_now = _mean(first, Metric.REWARD), _mean(latest, Metric.REWARD)
@@ -237,6 +254,8 @@ def _idle_role(first: Rows, latest: Rows) -> str | None:
         learner_busy_s += typical_s(Metric.SAMPLE_TIME)
     if learner_busy_s < IDLE_SHARE * step_s:
         idles = f"the learner idles {1 - learner_busy_s / step_s:.0%} of the time"
+        if typical_s(Metric.TEACHER_TIME) > max(typical_s(Metric.SAMPLE_TIME), typical_s(Metric.SCORE_TIME)):
+            return f"{idles}, waiting for the teacher. Raise cluster.teacher_chips."
         if typical_s(Metric.SCORE_TIME) > typical_s(Metric.SAMPLE_TIME):
             return f"{idles}, waiting for the rewards. Raise cluster.scorers."
         if Metric.TURNS in latest[-1]:
@@ -247,6 +266,8 @@ def _idle_role(first: Rows, latest: Rows) -> str | None:
     if not is_fused and samplers_busy_s < IDLE_SHARE * step_s:
         idle = 1 - samplers_busy_s / step_s
         idles = f"the samplers idle {idle:.0%} of the time, waiting for the learner or the rewards"
+        if typical_s(Metric.TEACHER_TIME) > max(typical_s(Metric.LEARN_TIME), typical_s(Metric.SCORE_TIME)):
+            return f"the samplers idle {idle:.0%} of the time, waiting for the teacher. Raise cluster.teacher_chips."
         if typical_s(Metric.SAMPLERS) > 1:
             return f"{idles}. Lower cluster.samplers, and raise cluster.learner_chips or cluster.scorers."
         return f"{idles}. Raise cluster.learner_chips or cluster.scorers."

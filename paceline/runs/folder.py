@@ -63,6 +63,8 @@ class Origin:
     """The model's commit on the hub, if it comes from there."""
     parameters: int
     """The number of the model's parameters, which shows whether a checkpoint can fit it."""
+    teacher_revision: str | None = None
+    """The teacher's commit on the hub, if it comes from there."""
 
 
 class RunFolder:
@@ -102,6 +104,13 @@ class RunFolder:
     def revision(self) -> str | None:
         """The hub commit that the run began with. A resume keeps to it, and so to the same reference model."""
         return StoredRun(self.path).revision_for(self.config) if self._has_results else None
+
+    @property
+    def teacher_revision(self) -> str | None:
+        """The hub commit of the teacher that the run began with, unless the settings name another teacher now."""
+        if self._has_results and self._record["settings"].get("teacher.name") == self.config.teacher.name:
+            return self._record.get("teacher_revision")
+        return None
 
     @property
     def log_file(self) -> epath.Path:

@@ -32,7 +32,7 @@ from rollout.user_code import Kind, UserCode
 
 log = logging.getLogger("paceline")
 
-BY_CONTENT = "model.name", "data.train", "rewards.functions", "env.tools", "env.factory"
+BY_CONTENT = "model.name", "data.train", "rewards.functions", "env.tools", "env.factory", "teacher.name"
 """These settings are compared by a digest. Their paths may change: Ray gives each upload of a folder a new one."""
 CHANGED_CONTENT = {
     "model.name": "another model",
@@ -40,6 +40,7 @@ CHANGED_CONTENT = {
     "rewards.functions": "other code",
     "env.tools": "other code",
     "env.factory": "other code",
+    "teacher.name": "another model, or none,",
 }
 FREE = ("data.eval", "data.eval_split", "data.transform", "rl.max_lag", "rl.max_policy_gap")
 """These settings may change in a resume, although the others of their sections may not."""
@@ -55,6 +56,7 @@ BY_VALUE = (
     "rewards.marked_only",
     "rewards.format_pattern",
     "rewards.length_buffer",
+    "teacher.weight",
     "env.max_turns",
     "env.call_format",
     "rollout.max_new_tokens",
@@ -92,8 +94,8 @@ def changed_settings(saved: Mapping[str, Any], config: Config) -> dict[str, str]
 
 def changed_contents(saved: Mapping[str, str], contents: Mapping[str, str]) -> dict[str, str]:
     """Describes each digest that differs from the saved one, by its setting's key."""
-    # A run without tools or a factory has no digest for them.
-    before = {key: saved.get(key) if key.startswith("env.") else saved[key] for key in BY_CONTENT}
+    # A run without tools, a factory or a teacher has no digest for them.
+    before = {key: saved.get(key) if key.startswith(("env.", "teacher.")) else saved[key] for key in BY_CONTENT}
     changed = [key for key in BY_CONTENT if contents.get(key) != before[key]]
     return {key: f"{CHANGED_CONTENT[key]} in {key}" for key in changed}
 

@@ -31,6 +31,7 @@ class _Entries(TypedDict, total=False):
     config: str
     contents: dict[str, str]
     model_revision: str | None
+    teacher_revision: str | None
     parameters: int
 
 

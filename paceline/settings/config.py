@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from cluster.config import ClusterConfig
-from learner.config import CheckpointConfig, LearnerConfig, OptimizerConfig, RLConfig
+from learner.config import CheckpointConfig, LearnerConfig, OptimizerConfig, RLConfig, TeacherConfig
 from policy.base.config import MAX_COUNT, MAX_ENTRIES, Count, ModelConfig, Section, as_list, unless_auto
 from policy.base.errors import PacelineError
 from rollout.config import UNIT_TESTS, CompatConfig, DataConfig, EnvConfig, EvalConfig, RewardsConfig, RolloutConfig
@@ -39,6 +39,7 @@ class Config(Section):
     rewards: RewardsConfig = RewardsConfig()
     env: EnvConfig = EnvConfig()
     rl: RLConfig = RLConfig()
+    teacher: TeacherConfig = TeacherConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     rollout: RolloutConfig = RolloutConfig()
     learner: LearnerConfig = LearnerConfig()
@@ -80,19 +81,49 @@ class Config(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _suits_the_teacher(self) -> Self:
+        if self.teacher.name:
+            if self.max_draws > 1 and not self.learns_from_rewards:
+                raise ValueError(
+                    f"rl.max_draws={self.max_draws} draws again when a group's rewards are equal, and this run learns "
+                    "from its teacher alone. Use 1."
+                )
+        elif self.rl.group_size == 1:
+            raise ValueError(
+                "rl.group_size=1 is not allowed without a teacher, since an answer's advantage compares it with the "
+                "others in its group. Use 2 or more, or set teacher.name."
+            )
+        elif self.cluster.teacher_chips != "auto":
+            raise ValueError("cluster.teacher_chips does nothing without a teacher. Set teacher.name too.")
+        return self
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        """Whether rewards can make an advantage. If not, they are only measured."""
+        return self.rl.group_size > 1 and bool(self.rewards.has_weight or self.env.factory)
+
+    @property
+    def max_draws(self) -> int:
+        """`rl.max_draws` as a number. With a teacher, no preset discards a group for having equal rewards."""
+        return unless_auto(self.rl.max_draws, 1) if self.teacher.name else self.rl.objective.max_draws
+
     def check_complete(self) -> None:
         """Refuses settings that need tools or a factory, and have none.
 
         This is no validator, since a script makes its settings first, and then passes its tools to `train`.
         """
         env = self.env
-        if not (self.rewards.functions or env.factory):
-            raise PacelineError("rewards.functions is empty. Name a reward, or an env.factory that gives one.")
+        if not (self.rewards.functions or env.factory or self.teacher.name):
+            raise PacelineError(
+                "rewards.functions is empty. Name a reward, or an env.factory that gives one, or set teacher.name."
+            )
         # Whether an environment gives a reward, and under which name, is known only once it has been loaded.
         names = self.rewards.names
         unknown = [name for name in self.rewards.chosen_correctness if name not in names]
         if unknown and not env.factory:
-            raise PacelineError(f"rewards.correctness={unknown[0]} names no function. Use {' or '.join(names)}.")
+            advice = f"Use {' or '.join(names)}" if names else "Add it to rewards.functions, with rewards.weights=0"
+            raise PacelineError(f"rewards.correctness={unknown[0]} names no function. {advice}.")
         self.rewards.check_sources()
         idle = [f"env.{name}" for name, value in env if value != EnvConfig.model_fields[name].default]
         # Episodes of one turn keep to any limit. TRL's settings may have one whether or not the script has tools.

@@ -7,7 +7,16 @@ from typing import Any
 
 log = logging.getLogger("paceline")
 
-PLACES = "run_name", "output_dir", "wandb_project", "model.name", "model.weights", "data.train", "data.eval"
+PLACES = (
+    "run_name",
+    "output_dir",
+    "wandb_project",
+    "model.name",
+    "model.weights",
+    "teacher.name",
+    "data.train",
+    "data.eval",
+)
 """These settings name a place. In all others, such as a prompt, `${` is ordinary text."""
 PROSE = "data.system_prompt", "data.template", "rewards.format_pattern"
 VARIABLE = re.compile(r"\$\{[A-Za-z_][\w.]*[:}]")

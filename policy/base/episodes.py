@@ -87,6 +87,8 @@ class Episode:
     """The number of tool calls whose result was an error."""
     routing: Routing | None = field(default=None, compare=False, repr=False)
     """The experts that the sampler chose, if the model has any and the learner is to replay them."""
+    teacher_logprobs: Sequence[float] | None = None
+    """The same as `logprobs`, under the run's teacher. It is None until a teacher has read the episode."""
 
     def __post_init__(self) -> None:
         if len(self.tokens) != len(self.logprobs):

@@ -223,6 +223,18 @@ class Scorer(Actor):
         self.notes["closed"].append(self.index)
 
 
+class Teacher(Actor):
+    read_s, logprob = 0.3, -1.5
+
+    async def start(self, setup, serial):
+        """It has no weights."""
+
+    async def logprobs(self, groups):
+        self.notes["taught"].append([group.ticket for group in groups])
+        await asyncio.sleep(self.read_s)
+        return [[[self.logprob] * len(episode.tokens) for episode in group.episodes] for group in groups]
+
+
 class Learner(Actor):
     """Its checkpoints hold nothing but the marker that makes them count."""
 
@@ -279,4 +291,11 @@ class Fused(Learner, Sampler):
         return Loaded(fetched_bytes=0, swap_s=0.0)
 
 
-ROLES = {"learner": Learner, "sampler": Sampler, "scorer": Scorer, "fused": Fused, "environment": Environment}
+ROLES = {
+    "learner": Learner,
+    "sampler": Sampler,
+    "scorer": Scorer,
+    "fused": Fused,
+    "environment": Environment,
+    "teacher": Teacher,
+}

@@ -54,7 +54,8 @@ class Simulation:
         held_out = self._inputs.held_out.where(slice(config.eval.prompts)) if config.eval.prompts else None
         scorer_setup = replace(self._inputs.scorer_setup, rewards=config.rewards, has_async=self.has_async)
         inputs = replace(self._inputs, config=config, scorer_setup=scorer_setup, held_out=held_out)
-        workload = workload_for(config, inputs.model.architecture, inputs.longest_prompt)
+        teacher = inputs.teacher and inputs.teacher.architecture
+        workload = workload_for(config, inputs.model.architecture, inputs.longest_prompt, teacher)
         if config.has_environments:
             inputs = replace(inputs, environment_setup=_environment_setup(config, workload))
         plan = LivePlan(workload, checked_plan(workload, paper_hardware(config)), self.runtime)

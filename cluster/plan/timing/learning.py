@@ -59,9 +59,7 @@ class LearningTime:
 
     def seconds(self) -> float:
         rl = self._workload.rl
-        micro_batches = math.ceil(self._rows.count / (self._fsdp * self._rows_at_once))
-        layers = self._layers_forward()
-        forward = layers + self._weights_gather() + self._head_forward()
+        micro_batches, layers, forward = self._micro_batches, self._layers_forward(), self._forward()
         gradient = forward + self._head_backward() + self._layers_backward()
         gradient += self._device.move(ACCUMULATION_MOVES * MASTER_BYTES * self._trained)
         if self._plan.sizes.remat:
@@ -75,6 +73,18 @@ class LearningTime:
         # The gap check runs a row of one episode with each earlier version.
         checking = rl.max_lag * forward * self._workload.longest_episode / self._tokens
         return rl.passes * rl.mini_batches * update + measuring + checking
+
+    def forward_seconds(self) -> float:
+        """Returns the time of one forward pass over all of a step's episodes."""
+        return self._workload.rl.mini_batches * self._micro_batches * self._forward()
+
+    @property
+    def _micro_batches(self) -> int:
+        """The number of micro-batches in one update."""
+        return math.ceil(self._rows.count / (self._fsdp * self._rows_at_once))
+
+    def _forward(self) -> float:
+        return self._layers_forward() + self._weights_gather() + self._head_forward()
 
     def _layers_forward(self) -> float:
         # The scan takes each layer's weights out of their stack, and casts them.

@@ -5,13 +5,14 @@ import shutil
 
 import numpy as np
 import orbax.checkpoint as ocp
+import psutil
 import pytest
 from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 from paceline.cli import app
-from tests.hosts import Machines, finish, tpu_variables, wait_for
-from tests.runs import episodes, metrics, toy_task
+from tests.hosts import Machines, finish, kill_with_descendants, ready, status_when, tpu_variables, wait_for
+from tests.runs import episodes, gate, metrics, toy_task
 from tests.tiny import assert_trees_close
 
 pytestmark = pytest.mark.cluster
@@ -47,6 +48,8 @@ def task(tiny, tmp_path, machines):
 def seats_in_plan(arguments):
     plan = json.loads(CliRunner().invoke(app, ["plan", *arguments, "--json"]).stdout)
     roles = {"LearnerActor": plan["learner"]["ranks"], "SamplerActor": plan["samplers"]["seats"]}
+    if plan["teacher"]:
+        roles["TeacherActor"] = plan["teacher"]["seats"]
     return sorted((role, seat["host"], seat["chips"]) for role, seats in roles.items() for seat in seats)
 
 
@@ -169,3 +172,25 @@ def test_what_can_never_fit_fails_at_once(machines, task):
     assert "asks for a v6e 2x4 slice (1 host of 8 chips), and the cluster has " in output
     assert all(f"1 host with TPU: {tpus} (TPU-V7X, of a 2x2x1 slice)" in output for tpus in (4, 8))
     assert "Waiting" not in output
+
+
+def test_a_teacher_takes_a_host_of_the_samplers_group_and_is_replaced_there(machines, task, tiny, tmp_path):
+    node = machines.tpu_host(labels={"paceline/role": "samplers"}, **tpu_variables("tpu7x", "2x2x1", "extra"))
+    layout = "cluster.sampler_topology=2x2x1", "cluster.samplers=1", "cluster.teacher_chips=2", "rl.max_lag=1"
+    arguments = *task, *V7X, *layout, f"teacher.name={tiny('qwen3')}", *gate(tmp_path, 1)
+    try:
+        driver = machines.train(*arguments)
+        (teacher,) = ready(status_when(driver, tmp_path / "run", lambda status: status["step"] == 1), "teacher")
+        psutil.Process(teacher["pid"]).kill()
+        gate(tmp_path, 2)
+        assert "Another takes its place" in finish(driver)
+    finally:
+        kill_with_descendants(node)
+    assert all(row["teacher_kl"] > 0 and row["chips"] == 12 for row in metrics(tmp_path / "run"))
+
+    records = machines.take_records()
+    hosts = {record["actor"]: record["host"] for record in records}
+    learner, sampler, teacher = seats_in_plan(arguments)
+    in_order = ["own-0", hosts["TeacherActor"], hosts["SamplerActor"]]
+    assert seats_taken(records, in_order) == [learner, sampler, teacher, teacher]
+    assert teacher == ("TeacherActor", 1, [0, 1])

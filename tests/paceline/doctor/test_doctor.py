@@ -75,9 +75,10 @@ def assert_passed(record, checks=18):
 
 
 @pytest.mark.cluster
-def test_it_passes_on_a_divided_host_in_bfloat16_with_lora(doctor, machines):
+def test_it_passes_on_a_divided_host_in_bfloat16_with_lora_and_a_teacher(doctor, machines, tiny):
     machines.take_records()
-    assert_passed(record := doctor(*V7X, "model.lora_rank=4", config={"num_hidden_layers": 6}))
+    settings = *V7X, "model.lora_rank=4", f"teacher.name={tiny('qwen3')}", "rl.group_size=1"
+    assert_passed(record := doctor(*settings, config={"num_hidden_layers": 6}), checks=19)
     assert sorted(one["chips"] for one in machines.take_records()) == [[0, 1], [2], [3]]
     assert (record["layers_tried"], record["layers"]) == (2, 6) and "4 + 2 + 2 devices" in record["printed"]
 

@@ -7,11 +7,12 @@ from paceline.driver.bottleneck import PHASES, bottleneck
 @pytest.mark.parametrize(
     ("slowest", "fused", "samplers", "advice"),
     [
-        ("sample", False, 1, "sampling, 70% of a step. Add samplers: paceline scale quickstart samplers=2"),
+        ("sample", False, 1, "sampling, 64% of a step. Add samplers: paceline scale quickstart samplers=2"),
         ("sample", False, 3, "samplers=4"),
         ("sample", False, 4, "rl.max_lag=1"),
         ("sample", True, 1, "cluster.placement=split"),
         ("score", True, 1, "paceline scale quickstart scorers=2"),
+        ("teacher", False, 1, "cluster.teacher_chips"),
         ("learn", False, 1, "cluster.learner_chips"),
         ("sync", False, 1, "rl.max_lag=1"),
     ],

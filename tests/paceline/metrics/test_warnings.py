@@ -104,6 +104,16 @@ def test_answers_that_are_cut_off_get_a_warning_even_while_the_reward_rises():
     assert warning.startswith("At step 10: most answers (100%) were cut off")
 
 
+@pytest.mark.parametrize(("last_distance", "kinds"), [(0.01, []), (0.9, ["collapsed entropy"])])
+def test_with_a_teacher_equal_rewards_are_no_trouble_nor_is_entropy_that_falls_towards_its_own(last_distance, kinds):
+    warnings = RunWarnings(10)
+    for step in range(1, 11):
+        entropy, distance = (0.6, 0.3) if step <= 3 else (0.04, last_distance)
+        row = {"reward/mean": None, "reward/zero_variance": 1, "cut_off": 0, "entropy": entropy, "teacher_kl": distance}
+        warnings.add(step, row)
+    assert list(warnings.found) == kinds
+
+
 def test_timeouts_in_an_evaluation_count_too():
     (warning,) = RunWarnings(20).add(0, {"eval/reward": 0.5, "eval/reward/timeouts": 3})
     assert warning.startswith("At step 0: 3 of the reward calls timed out")
