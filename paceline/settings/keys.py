@@ -82,7 +82,7 @@ def setting_of(key: str) -> str:
 
 def takes_text(path: tuple[str, ...]) -> bool:
     """Returns whether the keys, such as `("model", "name")`, lead to a setting that holds text."""
-    # No setting's name is long, and joining very long keys for each of many values would be slow.
+    # No setting's name is long, so the keys are cut short: joining very long ones for many values would be slow.
     return setting_of(".".join(part[:LONGEST_KEY] for part in path)) in TEXT_SETTINGS
 
 

@@ -213,11 +213,11 @@ def test_with_lag_an_engine_that_is_wrong_only_past_position_600_stops_the_run(
     ids=str,
 )
 def test_the_whole_loop_learns_on_vllm(ray_head, task, layout):
-    assert_learned(
-        ray_head.train(
-            *task, *layout, "rollout.engine=vllm", "rollout.temperature=0.8", "steps=14", patches="vllm_on_cpu"
-        )
-    )
+    settings = "rollout.engine=vllm", "rollout.temperature=0.8", "steps=14", "eval.max_new_tokens=12"
+    result = ray_head.train(*task, *layout, *settings, patches="vllm_on_cpu")
+    assert_learned(result)
+    longest = [max(len(e["tokens"]) for e in episodes(result.folder, name)) for name in ("episodes/14", "eval/14")]
+    assert longest == [8, 12]
 
 
 @VLLM
