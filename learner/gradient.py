@@ -168,5 +168,5 @@ def add_in_place[T](gradient: Weights, loss_of: Loss[T], weights: Weights) -> tu
     """
     loss, backward, others = jax.vjp(loss_of, weights, has_aux=True)
     sums = jax.tree.map(jax.new_ref, gradient)
-    backward.with_refs(sums)(jnp.ones_like(loss))
+    backward.with_refs(sums)(jnp.ones_like(loss))  # type: ignore[attr-defined]
     return jax.tree.map(jax.freeze, sums), others
