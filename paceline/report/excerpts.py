@@ -1,6 +1,5 @@
 """Chooses the training episodes that the report shows, and counts those that it leaves out."""
 
-import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -8,11 +7,9 @@ from typing import Any
 
 from paceline.report.fitting import fitting
 from paceline.report.series import rounded
-from paceline.report.shown import Record, ShownGroup, judge_among, shown_episode, shown_group
+from paceline.report.shown import ShownGroup, judge_among, shown_episode, shown_group
 from paceline.runs.stored import StoredRun
 from policy.base.metric_names import Metric
-
-MOST_ANSWERS_OF_GROUP = 16
 
 
 def training_steps(run: StoredRun, steps: Mapping[int, str], judges: Sequence[str], size: int) -> list[dict[str, Any]]:
@@ -40,13 +37,5 @@ def _groups(run: StoredRun, step: int, judges: Sequence[str]) -> Iterator[ShownG
     for (ticket, _), same_prompt in groupby(run.episodes("episodes", step), itemgetter("ticket", "prompt")):
         records = list(same_prompt)
         judge = judge_among(judges, records)
-        episodes = [shown_episode(record, judge) for record in _strongest(records)]
+        episodes = [shown_episode(record, judge) for record in records]
         yield shown_group(records[0], episodes) | {"ticket": ticket, "size": len(records)}
-
-
-def _strongest(records: list[Record]) -> list[Record]:
-    """Keeps the answers with the strongest advantages. If only one in 64 was rewarded, that is the one to read."""
-    strongest = heapq.nlargest(
-        MOST_ANSWERS_OF_GROUP, range(len(records)), key=lambda index: abs(records[index]["advantage"] or 0)
-    )
-    return [records[index] for index in sorted(strongest)]

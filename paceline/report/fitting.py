@@ -1,15 +1,26 @@
 """Shortens groups of episodes, so that they fit in a number of bytes."""
 
+import heapq
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.report.shown import ShownGroup
 
-LONGEST_TEXT = 4000
-"""A text with more characters than this always loses its middle."""
-SHORT_TEXT = 50
-"""The limit on a text's length is not lowered any further once it is this low."""
+
+class Limits(NamedTuple):
+    answers: int
+    """The most answers of one group."""
+    characters: int
+    """A longer text loses its middle."""
+
+
+LIMITS = [
+    *(Limits(16, characters) for characters in (4000, 2000, 1000)),
+    *(Limits(answers, 1000) for answers in (8, 4)),
+    *(Limits(2, characters) for characters in (1000, 500, 250, 100, 50)),
+]
+"""These are tried in order. A few answers that can be read are worth more than many that cannot."""
 TEXTS = "question", "prompt", "answer", "text"
 """The keys of groups, episodes and their parts that may hold a long text."""
 
@@ -20,18 +31,15 @@ def as_json(value: Any) -> str:
 
 
 def fitting(groups: Iterable[ShownGroup], size: int, at_least: int = 1) -> list[ShownGroup]:
-    """Returns as many of the first groups as fit in `size` bytes, and takes no more than that from `groups`.
+    """Returns as many of the first groups as fit in `size` bytes, and reads no further in `groups`.
 
-    The texts of the first group are shortened until `at_least` such groups would fit, and the later groups get the
-    same limit.
+    The first group is shortened until `at_least` such groups would fit, and the later groups get the same limits.
     """
     kept: list[ShownGroup] = []
-    longest = LONGEST_TEXT
     for group in groups:
         if not kept:
-            while longest > SHORT_TEXT and _bytes(shortened(group, longest)) * at_least > size:
-                longest //= 2
-        short = shortened(group, longest)
+            limits = next((one for one in LIMITS if _bytes(_within(group, one)) * at_least <= size), LIMITS[-1])
+        short = _within(group, limits)
         size -= _bytes(short)
         if size < 0:
             break
@@ -39,12 +47,19 @@ def fitting(groups: Iterable[ShownGroup], size: int, at_least: int = 1) -> list[
     return kept
 
 
-def shortened(shown: dict[str, Any], longest: int) -> dict[str, Any]:
+def _within(group: ShownGroup, limits: Limits) -> ShownGroup:
+    """Keeps the answers with the strongest advantages. If only one in 64 was rewarded, that is the one to read."""
+    episodes = group["episodes"]
+    strongest = heapq.nlargest(limits.answers, range(len(episodes)), key=lambda at: abs(episodes[at]["advantage"] or 0))
+    return _shortened(group | {"episodes": [episodes[at] for at in sorted(strongest)]}, limits.characters)
+
+
+def _shortened(shown: dict[str, Any], longest: int) -> dict[str, Any]:
     """Cuts the middle out of the long texts of a group, of an episode or of a part of one."""
     shorter = shown | {key: _without_middle(shown[key], longest) for key in TEXTS if isinstance(shown.get(key), str)}
     for key in ("episodes", "parts"):
         if key in shown:
-            shorter[key] = [shortened(inner, longest) for inner in shown[key]]
+            shorter[key] = [_shortened(inner, longest) for inner in shown[key]]
     return shorter
 
 

@@ -9,7 +9,7 @@ from paceline.metrics.warnings import FEW_STEPS, RunWarnings
 from paceline.report.run_settings import Settings, as_text, judges_of
 from paceline.report.series import Row, Rows, rows_with
 from paceline.runs.stored import StoredRun
-from policy.base.metric_names import Metric, figures_of_set, separate_sets
+from policy.base.metric_names import Metric, figures_of_set, of_source, separate_sets
 
 MOST_HELD_OUT_SETS = 24
 
@@ -44,12 +44,14 @@ def results(run: StoredRun) -> list[Fact]:
     """Returns what the run has learned: on each held-out set, and on its training prompts."""
     last_step = _last_step(run.metrics)
     evaluations = rows_with(run.metrics, Metric.EVAL_PROMPTS)
-    sets = sorted({name for row in evaluations for name in separate_sets(row)})
+    sets = separate_sets(evaluations[-1]) if evaluations else []
     facts = []
     for name in sets[:MOST_HELD_OUT_SETS]:
-        rows = [figures_of_set(row, name) | {"step": row["step"]} for row in evaluations]
+        measured = rows_with(evaluations, of_source(Metric.EVAL_PROMPTS, name))
+        rows = [figures_of_set(row, name) | {"step": row["step"]} for row in (measured[0], measured[-1])]
         facts.append(_held_out(rows, f", {name}", last_step))
-    facts.append(_held_out(run.metrics, ", all sets together" if sets else "", last_step))
+    together = f", all {len(sets):,} sets together" if len(sets) > 1 else ""
+    facts.append(_held_out(run.metrics, together, last_step))
     facts.append(_in_training(run.metrics, Metric.REWARD, "Training reward"))
     facts.append(_in_training(run.metrics, "teacher_kl", "KL from the teacher"))
     return [fact for fact in facts if fact]
@@ -87,7 +89,7 @@ def _held_out(rows: Rows, which: str, last_step: int) -> Fact | None:
     if not measured:
         return None
     first, last = measured[0], measured[-1]
-    if first is last:
+    if first["step"] == last["step"]:
         value = f"{first[metric]:.2f} {_when(first)}"
         if first["step"] == 0 or first["step"] < last_step:
             value += "; not measured since"

@@ -108,9 +108,6 @@ REWARD_FUNCTION_PREFIX = "rewards/"
 LOGGED_PREFIX = "logged/"
 """In a name, whatever a reward function passed to `log_metric` follows this prefix."""
 
-PHASE_TIMES = (Metric.SAMPLE_TIME, Metric.SCORE_TIME, Metric.LEARN_TIME, Metric.SYNC_TIME)
-"""The times that the loop spends waiting in a step, in order."""
-
 
 def in_evaluation(name: str) -> str:
     """Returns the name that a figure of scored episodes has in an evaluation."""

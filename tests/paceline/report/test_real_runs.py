@@ -230,7 +230,7 @@ def test_each_held_out_set_and_each_source_is_shown_apart(runs, open_page):
     assert list(zip(texts(page, ".results dt"), texts(page, ".value"), strict=True))[:3] == [
         ("Held-out accuracy, hard", "1.00 → 0.00"),
         ("Held-out accuracy, test", "0.30 → 0.50"),
-        ("Held-out accuracy, all sets together", "0.46 → 0.38"),
+        ("Held-out accuracy, all 2 sets together", "0.46 → 0.38"),
     ]
     assert texts(page, "#filter option")[:3] == ["All (3)", "Fixed (0)", "Broken (3)"]
     assert texts(page, ".question") == [f"quiz hard {n}" for n in range(3)]

@@ -37,6 +37,14 @@ def test_ten_thousand_steps_stay_under_ten_megabytes_and_few_of_their_files_are_
     assert len(opened) <= runs * (MOST_EVEN_STEPS + 2 * MOST_MOVES + 6)
 
 
+def test_every_kept_step_has_something_to_read_even_if_its_conversations_are_huge(tmp_path):
+    messages = [{"role": role, "content": "x" * 3000} for role in ("assistant", "tool") * 20]
+    talks = [episode(messages=messages, advantage=index) for index in range(16)]
+    write_episodes(write_run(tmp_path, 64), "episodes/1", talks)
+    for step in data_of(tmp_path)["runs"][0]["steps"]:
+        assert [one["advantage"] for one in step["groups"][0]["episodes"]] == [14, 15]
+
+
 def test_the_output_may_be_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert report(write_run(tmp_path / "a", 1), "--output", ".") == "report.html"
