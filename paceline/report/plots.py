@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import batched
 from typing import Any, Literal
 
-from paceline.report.series import Rows, metric_names, points_of
+from paceline.report.series import Rows, learns_only_from_teacher, metric_names, points_of
 from policy.base.metric_names import (
     EVAL_PREFIX,
     LOGGED_PREFIX,
@@ -36,7 +36,7 @@ class Plot:
 REWARD = Plot("learning", "Reward", {Metric.REWARD: "", Metric.FIRST_DRAW_REWARD: "first draws"})
 ACCURACY_TITLE = "Held-out accuracy, with its 95% interval"
 PLOTS = [
-    Plot("learning", "KL from the teacher", {"teacher_kl": ""}),
+    Plot("learning", "KL from the teacher", {Metric.TEACHER_KL: ""}),
     Plot("health", "Answer length, in tokens", {Metric.TOKENS_PER_EPISODE: ""}),
     Plot("health", "Share of answers cut off", {Metric.CUT_OFF: ""}),
     Plot("health", "Share of groups whose rewards are all equal", {Metric.ZERO_VARIANCE: ""}),
@@ -69,7 +69,9 @@ USUAL_VALUES: dict[str, float] = {Metric.MAX_LAG: 0, Metric.SAMPLERS: 1, Metric.
 def line_plots(runs: Mapping[str, Rows]) -> list[dict[str, Any]]:
     """Returns the plots in the form that the page reads. `runs` has the rows of metrics of each run, by its label."""
     names = _names_worth_plotting([row for rows in runs.values() for row in rows])
-    plots = []
+    if all(map(learns_only_from_teacher, runs.values())):
+        names -= _sums_of_rewards(names)
+    plots: list[dict[str, Any]] = []
     for plot in [REWARD, *_plots_of_own_names(names), *PLOTS]:
         present = [name for name in plot.lines if name in names]
         if len(runs) == 1:
@@ -83,6 +85,13 @@ def _names_worth_plotting(rows: Rows) -> set[str]:
     return {
         name for name in metric_names(rows) if any(row.get(name) not in (None, USUAL_VALUES.get(name)) for row in rows)
     }
+
+
+def _sums_of_rewards(names: set[str]) -> set[str]:
+    """Returns the metrics that depend on the weighted sum of the reward functions."""
+    of_sources = {of_source(Metric.REWARD, name) for name in training_sources(names)}
+    of_sets = {of_source(Metric.EVAL_REWARD, name) for name in held_out_sets(names)}
+    return {Metric.REWARD, Metric.EVAL_REWARD, Metric.ZERO_VARIANCE, *of_sources, *of_sets}
 
 
 def _plots_of_own_names(names: set[str]) -> Iterator[Plot]:
@@ -99,7 +108,7 @@ def _plots_of_own_names(names: set[str]) -> Iterator[Plot]:
     yield _bounded(ACCURACY_TITLE, of_sets(Metric.EVAL_ACCURACY))
     if len(sources) > 1:
         yield _bounded("Reward of each source", {of_source(Metric.REWARD, name): name for name in sources})
-    if len(functions) > 1:
+    if len(functions) > 1 or Metric.REWARD not in names:
         yield _bounded("Each reward function", {REWARD_FUNCTION_PREFIX + name: name for name in functions})
     yield _bounded("Held-out reward", of_sets(Metric.EVAL_REWARD))
     # Logged metrics have no scale in common, so each gets a plot.
@@ -145,7 +154,7 @@ def _described(plot: Plot, name: str) -> dict[str, Any]:
         "section": plot.section,
         "note": plot.note,
         "isHeldOut": name.startswith(EVAL_PREFIX),
-        "marksKeptSteps": name in (Metric.REWARD, "teacher_kl"),
+        "marksKeptSteps": name in (Metric.REWARD, Metric.TEACHER_KL),
     }
 
 

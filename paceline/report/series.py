@@ -1,10 +1,12 @@
-"""Takes one metric out of a run's rows, as a bounded number of points."""
+"""Finds metrics in a run's rows, and reduces each to a bounded number of points."""
 
 import math
 from collections.abc import Sequence
 from itertools import batched
 from statistics import fmean
 from typing import Any
+
+from policy.base.metric_names import Metric
 
 type Row = dict[str, Any]
 type Rows = Sequence[Row]
@@ -17,6 +19,11 @@ def metric_names(rows: Rows) -> set[str]:
 def rows_with(rows: Rows, name: str) -> list[Row]:
     """Returns the rows in which a metric has a value."""
     return [row for row in rows if row.get(name) is not None]
+
+
+def learns_only_from_teacher(rows: Rows) -> bool:
+    """Returns whether there is a teacher and no reward. A function with the weight 0 may still judge the answers."""
+    return bool(rows_with(rows, Metric.TEACHER_KL)) and not any(row.get(Metric.REWARD) for row in rows)
 
 
 def points_of(rows: Rows, name: str, most: int) -> dict[str, list[float]]:

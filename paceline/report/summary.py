@@ -7,7 +7,7 @@ from statistics import fmean, median
 from paceline.metrics.formatting import duration
 from paceline.metrics.warnings import FEW_STEPS, RunWarnings
 from paceline.report.run_settings import Settings, as_text, judges_of
-from paceline.report.series import Row, Rows, rows_with
+from paceline.report.series import Row, Rows, learns_only_from_teacher, rows_with
 from paceline.runs.stored import StoredRun
 from policy.base.metric_names import Metric, figures_of_set, of_source, separate_sets
 
@@ -29,7 +29,7 @@ def inputs(settings: Settings) -> dict[str, str]:
     described = {
         "Model": settings["model.name"],
         "Starting weights": settings["model.weights"],
-        "Teacher": settings.get("teacher.name"),
+        "Teacher": settings["teacher.name"],
         "Training data": settings["data.train"],
         "Sources' weights": settings["data.weights"],
         "Subset": settings["data.subset"],
@@ -52,8 +52,9 @@ def results(run: StoredRun) -> list[Fact]:
         facts.append(_held_out(rows, f", {name}", last_step))
     together = f", all {len(sets):,} sets together" if len(sets) > 1 else ""
     facts.append(_held_out(run.metrics, together, last_step))
-    facts.append(_in_training(run.metrics, Metric.REWARD, "Training reward"))
-    facts.append(_in_training(run.metrics, "teacher_kl", "KL from the teacher"))
+    if not learns_only_from_teacher(run.metrics):
+        facts.append(_in_training(run.metrics, Metric.REWARD, "Training reward"))
+    facts.append(_in_training(run.metrics, Metric.TEACHER_KL, "KL from the teacher"))
     return [fact for fact in facts if fact]
 
 

@@ -14,7 +14,7 @@ BARS = {
     Metric.LEARN_TIME: "learning",
     Metric.SYNC_TIME: "sending weights",
     Metric.EVAL_TIME: "evaluation",
-    "time/teacher": "waiting for the teacher",
+    Metric.TEACHER_TIME: "waiting for the teacher",
     OTHER: "other",
 }
 """The parts of a bar from the bottom up, with their labels."""

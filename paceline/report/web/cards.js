@@ -113,7 +113,7 @@ function factsOf(episode, { step }) {
   if (episode.advantage !== null) facts.push(`advantage ${figure(episode.advantage)}`);
   const rewards = Object.entries(episode.rewards);
   const scores = rewards.filter(([, value]) => value !== null).map(([name, value]) => `${name} ${figure(value)}`);
-  if (rewards.length > 1) facts.push(...scores);
+  if (rewards.length > 1 || rewards.some(([, value]) => value !== episode.reward)) facts.push(...scores);
   facts.push(...(episode.failed ?? []).map((name) => `${name} failed`));
   if (episode.teacherKl !== undefined) facts.push(`KL from the teacher ${figure(episode.teacherKl)}`);
   const lag = step === undefined || episode.version === null ? 0 : step - 1 - episode.version;

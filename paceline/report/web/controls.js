@@ -53,7 +53,7 @@ export function fillControls(view, scope) {
   fill("step", scope.key, stepOptions(scope.run));
   fill("filter", view.filter, ["", ...filtersOf(scope)].map((name) => [name, filterLabel(name, view, scope)]));
   fill("source", view.source, ["", ...sources].map((name) => [name, name || "All"]));
-  fill("sort", view.sort, ["", ...SORTS.keys()].map((name) => [name, capitalised(name || "step and prompt")]));
+  fill("sort", view.sort, ["", ...SORTS.keys()].map((name) => [name, capitalised(name || "step")]));
   fill("within", view.within, [["", "Answers"], ["questions", "Questions"]]);
   // Setting the value that it already has would move the caret.
   if (control("search").value !== view.search) control("search").value = view.search;

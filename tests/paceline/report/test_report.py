@@ -13,6 +13,7 @@ from paceline.report.labels import run_labels, run_names
 from paceline.runs.stored import StoredRun
 from policy.base.episodes import Prompt
 from tests.paceline.report.folders import episode, report, write_episodes, write_run
+from tests.runs import metrics
 
 
 def data_of(*folders):
@@ -43,6 +44,18 @@ def test_every_kept_step_has_something_to_read_even_if_its_conversations_are_hug
     write_episodes(write_run(tmp_path, 64), "episodes/1", talks)
     for step in data_of(tmp_path)["runs"][0]["steps"]:
         assert [one["advantage"] for one in step["groups"][0]["episodes"]] == [14, 15]
+
+
+def test_a_run_that_learns_only_from_a_teacher_shows_its_kl_and_no_flat_reward(tmp_path):
+    write_run(tmp_path, 2, metrics=["teacher_kl", "time/teacher"])
+    rows = (row | {"reward/mean": 0} if row["step"] else row for row in metrics(tmp_path))
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write_episodes(tmp_path, "episodes/2", [episode(logprobs=[-1, -1], teacher_logprobs=[-1, -2])])
+    data = data_of(tmp_path)
+    plots = {plot["title"]: plot for plot in data["plots"]}
+    assert "KL from the teacher" in plots and "Reward" not in plots
+    assert any("teacher" in series["label"] for series in plots["Where the seconds went"]["series"])
+    assert data["runs"][0]["steps"][1]["groups"][0]["episodes"][0]["teacherKl"] == 0.5
 
 
 def test_the_output_may_be_a_folder(tmp_path, monkeypatch):
