@@ -247,19 +247,22 @@ def _manifests(
     print(text, end="")
 
 
-@app.command("convert", context_settings=HELP)
+@app.command("convert", context_settings=HELP | {"ignore_unknown_options": True})
 def _convert(
     file: Annotated[str, typer.Argument(metavar="FILE")],
-    trainer: Annotated[
-        Literal["trl", "maxtext"], typer.Option("--from", help="The trainer that the YAML or JSON is for.")
-    ],
+    trainer: Annotated[Literal["trl", "maxtext", "verl"], typer.Option("--from", help="The trainer that FILE is for.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")] = None,
     processes: Annotated[
         int | None, typer.Option(min=1, help="The number of GPUs that TRL ran on. [default: the file's, or 1]")
     ] = None,
 ) -> None:
-    """Print a TRL or MaxText config as a commented recipe, which accounts for every key."""
+    """Print another trainer's config as a commented recipe, which accounts for every key.
+
+    For TRL and MaxText, FILE is YAML or JSON. For verl it is a launch script, which is read and never run, and may be
+    followed by verl's own key=value. verl's whole command may stand in its place, or - for standard input.
+    """
     with laptop_command():
-        print(convert(trainer, file, processes), end="")
+        print(convert(trainer, file, processes, arguments or []), end="")
 
 
 @app.command("mfu", context_settings=HELP)

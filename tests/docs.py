@@ -5,7 +5,7 @@ from functools import partial
 from itertools import groupby
 from typing import Literal, TypeAliasType, get_args, get_origin
 
-from paceline.importers import maxtext_keys, trl_keys
+from paceline.importers import maxtext_keys, trl_keys, verl_keys
 from paceline.settings.keys import SETTINGS
 from tests.runs import ROOT
 
@@ -54,6 +54,9 @@ TABLES = {
     "settings.md": settings,
     "from-maxtext.md": partial(mapping, maxtext_keys.KEYS),
     "from-trl.md": partial(mapping, trl_keys.KEYS),
+    "from-verl.md": partial(
+        mapping, {key.removeprefix("actor_rollout_ref."): rule for key, rule in verl_keys.KEYS.items()}
+    ),
 }
 
 

@@ -4,6 +4,7 @@
 """
 
 import logging
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from paceline.settings.config import Config
@@ -14,17 +15,27 @@ from policy.base.errors import PacelineError
 log = logging.getLogger("paceline")
 
 
-def convert(trainer: Literal["trl", "maxtext"], file: str, processes: int | None) -> str:
-    """Returns the text of a commented recipe that does what the trainer's config file does."""
-    from paceline.importers import maxtext_command, trl
+def convert(
+    trainer: Literal["trl", "maxtext", "verl"], file: str, processes: int | None, arguments: Sequence[str] = ()
+) -> str:
+    """Returns the text of a commented recipe that does what the trainer's config file does.
+
+    For verl, `file` and `arguments` are a launch script with its arguments, or the words of a command.
+    """
+    from paceline.importers import maxtext_command, trl, verl_command
     from paceline.importers.output import as_recipe
 
+    if processes and trainer != "trl":
+        size = "MaxText's batch_size" if trainer == "maxtext" else "verl's data.train_batch_size"
+        raise PacelineError(f"--processes is for TRL. {size} is already the whole step's. Leave it out.")
+    if arguments and trainer != "verl":
+        raise PacelineError(f"--from {trainer} takes one file, and no option but --processes. Leave the rest out.")
     if trainer == "trl":
         translation = trl.translate(read_yaml(file, trl.takes_text), processes)
-    elif processes:
-        raise PacelineError("--processes is for TRL. MaxText's batch_size is already the whole step's. Leave it out.")
-    else:
+    elif trainer == "maxtext":
         translation = maxtext_command.translate_file(file)
+    else:
+        translation = verl_command.translate_command([file, *arguments])
     translation.check()
     return as_recipe(translation)
 

@@ -1,6 +1,6 @@
 """Defines the tables that say what becomes of each of another trainer's keys, and the record of one translation."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -156,7 +156,7 @@ class Translation:
             return choices[self[key]]
         names = ", ".join(choice for choice in choices if isinstance(choice, str))
         self.refuse_job(f"{key}={self[key]}", f"paceline has only {names}")
-        return choices[self.default(key)]
+        return choices.get(self.default(key), next(iter(choices.values())))
 
     def set(self, setting: str, value: Any, reason: str) -> None:
         """Sets a paceline setting, unless the value is None or empty text. `reason` is a key, or a phrase."""
@@ -164,6 +164,10 @@ class Translation:
             self.settings[setting] = value
             is_default = reason in self.table and self.given.get(reason) is None
             self.reasons[setting] = f"{self.trainer}'s default {reason}" if is_default else reason
+
+    def mark_ignored(self, keys: Iterable[str], why: str) -> None:
+        """Lists those of the keys that were given as being without effect, since other keys have switched them off."""
+        self.applied_rules |= {key: Rule("no effect", why) for key in keys if key in self.given}
 
     def refuse_value(self, key: str, why: str) -> None:
         """Objects to a value that the other trainer could not have used either."""
@@ -220,7 +224,8 @@ class Translation:
         # Where the space after a colon is missing, the value is part of the key, and may be a token.
         name = key.partition(":")[0]
         is_shown = len(self.objections) < MOST_LISTED
-        near = get_close_matches(name[:LONGEST_KEY], self.table, n=1, cutoff=0.8) if is_shown else []
+        whole_keys = (known for known in self.table if not known.endswith("*"))
+        near = get_close_matches(name[:LONGEST_KEY], whole_keys, n=1, cutoff=0.8) if is_shown else []
         if ":" in key:
             advice = "Put a space after the colon."
         elif near:

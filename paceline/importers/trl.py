@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from paceline.importers.lora import translate_targets
 from paceline.importers.table import Rule, Translation
 from paceline.importers.trl_batch import count_processes, translate_batch
 from paceline.importers.trl_keys import KEYS
@@ -22,7 +23,7 @@ AGGREGATIONS = {
 SCALINGS = {None: "group", True: "group", False: "none", "group": "group", "batch": "batch", "none": "none"}
 SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 OPTIMIZERS = dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_hf"))
-PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
+PEFTS_DEFAULT_TARGETS = ["q_proj", "v_proj"]
 DEFAULT_CLIP = 0.2
 """Both trainers clip the ratio this far on each side by default."""
 
@@ -119,15 +120,9 @@ def _translate_model(trl: Translation) -> None:
     if not (trl["bf16"] or trl["fp16"]):
         trl.set("model.dtype", "float32", "bf16")
     if trl["use_peft"]:
-        modules = as_list(trl["lora_target_modules"] or [])
-        if not isinstance(modules, list | tuple | set) or set(map(str, modules)) not in ({"all-linear"}, PROJECTIONS):
-            trl.refuse_job(
-                "LoRA on only some projections",
-                "paceline adapts them all, as with lora_target_modules: all-linear. Without that key, PEFT adapts two",
-            )
         trl.set("model.lora_rank", trl.positive("lora_r"), "lora_r")
         trl.set("model.lora_alpha", trl["lora_alpha"], "lora_alpha")
-        trl.differences.append("LoRA adapts the projections of Qwen3.5's DeltaNet too, but no router or routed expert.")
+        translate_targets(trl, "lora_target_modules", PEFTS_DEFAULT_TARGETS)
 
 
 def _refuse_what_would_be_lost(trl: Translation) -> None:
@@ -207,8 +202,8 @@ def _translate_checkpoints(trl: Translation, updates_per_step: int) -> None:
         trl.set("checkpoint.every", 0, "save_strategy")
     else:
         _translate_interval(trl, "checkpoint.every", "save_strategy", "save_steps", updates_per_step)
-    if trl["save_total_limit"] is None:
-        trl.differences.append("The newest two checkpoints are kept, where TRL keeps all: see checkpoint.keep.")
+    # TRL deletes nothing unless the limit is above 0.
+    trl.set("checkpoint.keep", max(0, trl["save_total_limit"] or 0) or "all", "save_total_limit")
 
 
 def _translate_evaluation(trl: Translation, updates_per_step: int) -> None:

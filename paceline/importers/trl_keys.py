@@ -24,7 +24,6 @@ KEYS: Table = (
         max_completion_length=(512, "rollout.max_new_tokens"),
         temperature=(1.0, "rollout.temperature"),
         seed=(42, "seed"),
-        save_total_limit=(int, "checkpoint.keep"),
     )
     | computed("`data.train`", dataset_name=str, datasets=None)
     | computed("`data.subset`", dataset_config=str)
@@ -62,11 +61,12 @@ KEYS: Table = (
     | computed("`run_name` and `output_dir`", run_name=str, output_dir=str)
     | computed("`wandb_project`", wandb_project=str)
     | computed("`checkpoint.every`", save_strategy=None, save_steps=500.0)
+    | computed("`checkpoint.keep`, which is `all` without a limit", save_total_limit=int)
     | computed("`data.eval` and `eval.every`", eval_strategy=None, do_eval=False, eval_steps=float, logging_steps=10.0)
     | computed("`eval.samples`", num_generations_eval=int)
     | computed("`model.dtype`, which is bfloat16 on accelerators unless both are false", bf16=True, fp16=False)
     | computed("`model.lora_rank` and `model.lora_alpha`", use_peft=False, lora_r=16, lora_alpha=32.0)
-    | computed("All projections get adapters; with `use_peft`, any other choice is refused", lora_target_modules=None)
+    | computed("`model.lora_targets`; unset, PEFT's default of `q_proj` and `v_proj`", lora_target_modules=None)
     | no_effect(
         "paceline has samplers of its own, and `paceline plan` sizes them",
         """use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from paceline.importers.table import Rule, Translation
+from paceline.importers.table import Translation
 from policy.base.config import Section, as_list
 from rollout.user_code import Kind, UserCode
 
@@ -45,9 +45,9 @@ def translate_data(trl: Translation) -> None:
     if not trl["datasets"]:
         for key, setting in ONE_DATA_SET.items():
             trl.set(setting, trl[key], key)
-        _mark_ignored(trl, ["test_split_size"], "TRL reads it only with `datasets`")
+        trl.mark_ignored(["test_split_size"], "TRL reads it only with `datasets`")
         return
-    _mark_ignored(trl, list(ONE_DATA_SET), "`datasets` takes its place")
+    trl.mark_ignored(list(ONE_DATA_SET), "`datasets` takes its place")
     sources = _read_sources(trl)
     choices = {(source.name, source.split) for source in sources if not source.data_files}
     are_alike = len(choices) == 1
@@ -63,10 +63,6 @@ def translate_data(trl: Translation) -> None:
         )
     else:
         trl.set("data.eval_fraction", held_out, "test_split_size")
-
-
-def _mark_ignored(trl: Translation, keys: list[str], why: str) -> None:
-    trl.applied_rules |= {key: Rule("no effect", why) for key in keys if key in trl.given}
 
 
 def _read_sources(trl: Translation) -> list[Source]:

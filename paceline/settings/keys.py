@@ -167,7 +167,7 @@ def _suggest(key: str) -> str:
         return "Secrets come from the environment, such as HF_TOKEN."
     last = key.lower().rpartition(".")[2]
     if last in ELSEWHERE:
-        return f"Did you mean {ELSEWHERE[last]}? `paceline convert` translates a whole config of TRL or MaxText."
+        return f"Did you mean {ELSEWHERE[last]}? `paceline convert` translates a whole config of TRL, verl or MaxText."
     near = [setting for setting in SETTINGS if setting.rpartition(".")[2] == last]
     near = near or get_close_matches(key.lower()[:LONGEST_KEY], SETTINGS, n=1)
     return f"Did you mean {' or '.join(near)}?" if near else "docs/settings.md lists them all."

@@ -33,10 +33,10 @@ def objections(call, *arguments, **keywords):
 
 def test_every_kind_of_objection_to_trl_comes_in_one_message(converted):
     keys = "my_option: 1\nlearning_rat: 1\ntop_p: 0.9\nloss_type: sapo\nseed: many\nuse_peft: true\ntemperature: 0\n"
-    keys += "per_device_train_batch_size: 3\nreward_funcs: [tag_count]\nadam_beta1: 2\n"
+    keys += "lora_target_modules: .*_proj\nper_device_train_batch_size: 3\nreward_funcs: [tag_count]\nadam_beta1: 2\n"
     heading, *lines = objections(converted, keys).splitlines()
     expected = "my_option", "Did you mean learning_rate", "top_p is unsupported", "sapo is unsupported", "seed=many"
-    expected += "LoRA on only some", "comes from temperature", "groups of 8", "tag_count", "comes from adam_beta1"
+    expected += "in lora_target_modules", "comes from temperature", "groups of 8", "tag_count", "comes from adam_beta1"
     assert heading == "The settings have 10 problems:"
     assert all(sum(part in line for line in lines) == 1 for part in expected)
 

@@ -147,6 +147,21 @@ def test_rewards_lora_and_evaluation():
     assert settings(eval_strategy="steps").eval.every == 10
 
 
+def test_peft_adapts_its_default_projections_unless_others_are_named():
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults
+
+    for family in "llama", "mistral", "qwen2", "qwen3", "gemma3_text":
+        assert settings(use_peft=True).model.lora_targets == defaults[family]
+    assert settings(use_peft=True, lora_target_modules=["up_proj", "k_proj"]).model.lora_targets == [
+        "k_proj",
+        "up_proj",
+    ]
+
+
+def test_all_checkpoints_are_kept_without_a_limit():
+    assert [settings(save_total_limit=limit).checkpoint.keep for limit in (None, 0, 3)] == ["all", "all", 3]
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -156,7 +171,7 @@ def test_rewards_lora_and_evaluation():
         ({"loss_type": "cispo"}, "the cap on the ratio itself"),
         ({"lr_scheduler_type": "polynomial"}, "paceline has only linear, cosine"),
         ({"optim": "sgd"}, "optim=sgd is unsupported"),
-        ({"use_peft": True}, "lora_target_modules: all-linear"),
+        ({"use_peft": True, "lora_target_modules": ["q_proj", "lm_head"]}, "lm_head in lora_target_modules"),
         ({"per_device_train_batch_size": 6}, "whole groups of 8.*--processes"),
         ({"per_device_train_batch_size": 0}, "greater than 0"),
         ({"num_generations": "many"}, "num_generations=many is not allowed"),
