@@ -101,7 +101,9 @@ def test_kuberay(recipe, kind, capacity):
         assert store < 0.95 * gib(shared) < gib(pod["containers"][0]["resources"]["requests"]["memory"])
         if group is spec["workerGroupSpecs"][-1]:
             snapshot = SNAPSHOT_GIB[recipe]
-            assert 2 * snapshot < store < 2 * snapshot + 3
+            # With flex-queued, samplers ask for as much as the learner, whose store also holds the changes it sends.
+            changes = 2 * snapshot / 4 if queued and group["groupName"] == "samplers" else 0
+            assert 2 * snapshot < store < 2 * snapshot + changes + 3
     if kind == "rayjob":
         job = workload["spec"]
         assert job["submissionMode"] == "K8sJobMode"
