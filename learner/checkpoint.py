@@ -84,34 +84,36 @@ class Checkpoints:
         make_all_durable(checkpoint)
 
     def _restore(self, step: int, like: Any, is_part: bool) -> Any:
-        """Returns the parts of the state that `like` has. Raises `DamagedCheckpoint` unless they are as saved."""
         self._manager.wait_until_finished()
-        checkpoint = self._folder / str(step)
-        checksums = read_checksums(checkpoint)
-        # Without this file, Orbax would guess at an older layout.
-        if not (checkpoint / TREE_FILE).exists():
-            raise damage_in(checkpoint, f"{checkpoint / TREE_FILE} is missing")
-        readers = ocp.type_handlers.create_type_handler_registry((jax.Array, _ArrayReader()))
-        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=readers)
-        arguments = ocp.args.PyTreeRestore(
-            like, ocp.checkpoint_utils.construct_restore_args(like), partial_restore=is_part
+        return restore(self._folder / str(step), like, is_part)
+
+
+def restore(checkpoint: epath.Path, like: Any, is_part: bool) -> Any:
+    """Returns the parts of the state that `like` has. Raises `DamagedCheckpoint` unless they are as saved."""
+    quieten_orbax()
+    checksums = read_checksums(checkpoint)
+    # Without this file, Orbax would guess at an older layout.
+    if not (checkpoint / TREE_FILE).exists():
+        raise damage_in(checkpoint, f"{checkpoint / TREE_FILE} is missing")
+    readers = ocp.type_handlers.create_type_handler_registry((jax.Array, _ArrayReader()))
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=readers)
+    arguments = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like), partial_restore=is_part)
+    try:
+        with ocp.Checkpointer(handler) as checkpointer:
+            restored = checkpointer.restore(checkpoint / ITEM, args=arguments)
+    except Exception as error:
+        if what := _describe_damage(error):
+            raise damage_in(checkpoint, what) from error
+        raise
+    # Where a partial restore finds no array, Orbax hands back the description that it was given.
+    if absent := [key for key, array in restored["weights"].items() if not isinstance(array, jax.Array)]:
+        raise PacelineError(
+            f"{checkpoint} has no weights for the model's {absent[0]}. Name the model that the run was trained "
+            "with, and use the release of paceline that trained it."
         )
-        try:
-            with ocp.Checkpointer(handler) as checkpointer:
-                restored = checkpointer.restore(checkpoint / ITEM, args=arguments)
-        except Exception as error:
-            if what := _describe_damage(error):
-                raise damage_in(checkpoint, what) from error
-            raise
-        # Where a partial restore finds no array, Orbax hands back the description that it was given.
-        if absent := [key for key, array in restored["weights"].items() if not isinstance(array, jax.Array)]:
-            raise PacelineError(
-                f"{checkpoint} has no weights for the model's {absent[0]}. Name the model that the run was trained "
-                "with, and use the release of paceline that trained it."
-            )
-        if checksums:
-            check_arrays(checkpoint, checksums, fingerprints(restored))
-        return restored
+    if checksums:
+        check_arrays(checkpoint, checksums, fingerprints(restored))
+    return restored
 
 
 class _ArrayReader(ocp.type_handlers.ArrayHandler):

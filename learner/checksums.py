@@ -28,6 +28,8 @@ DESCRIPTION = re.compile(rf"{ITEM}/(_METADATA|_sharding|[^/]+/\.zarray|array_met
 """Matches the small JSON files in which Orbax describes the arrays."""
 AGGREGATE_FILE = f"{ITEM}/checkpoint"
 """paceline never writes this file. If it is there, Orbax takes the checkpoint for one of an older layout."""
+MOMENTS = f"{ITEM}/mu.", f"{ITEM}/nu."
+"""The names of the files that hold AdamW's moments begin with these."""
 PIECE = re.compile(r"[0-9.]+")
 """Matches the name of a file that holds a piece of an array."""
 
@@ -50,13 +52,19 @@ def write_checksums(checkpoint: epath.Path, arrays: dict[str, int]) -> None:
     write_whole(checkpoint / FILE, json.dumps({"crc32": _crc_of(checksums), "checksums": checksums}).encode())
 
 
-def check_files(checkpoint: epath.Path) -> None:
+def check_files(checkpoint: epath.Path, only_weights: bool = False) -> None:
     """Raises `DamagedCheckpoint` for any damage that shows without reading the arrays."""
+
+    def wanted(files: dict[str, int]) -> dict[str, int]:
+        return {name: value for name, value in files.items() if not (only_weights and name.startswith(MOMENTS))}
+
     checksums = read_checksums(checkpoint)
     with using(checkpoint):
-        sizes = _sizes(checkpoint)
+        sizes = wanted(_sizes(checkpoint))
         descriptions = _read_descriptions(checkpoint, sizes)
     if checksums:
+        checksums["sizes"] = wanted(checksums["sizes"])
+        checksums["descriptions"] = wanted(checksums["descriptions"])
         _compare_files(checkpoint, checksums, sizes, descriptions)
     if AGGREGATE_FILE in sizes:
         raise damage_in(checkpoint, f"{checkpoint / AGGREGATE_FILE} does not belong to it")

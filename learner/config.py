@@ -131,3 +131,5 @@ class CheckpointConfig(Section):
     keep: Literal["all"] | Annotated[int, Field(ge=1, le=MAX_COUNT)] = 2
     """How many of the newest checkpoints are kept, or `all`. An older one stays until a newer has given a finite
     gradient."""
+    best: str | None = Field(None, min_length=1, max_length=1000)
+    """A score, such as `eval/accuracy`. The version at which it is highest is exported to `best/` in the run folder."""

@@ -15,6 +15,7 @@ from policy.base.config import Lora
 from policy.decoder import Weights
 from policy.families.architecture import Architecture
 from policy.files.huggingface import gather
+from policy.files.location import Location
 from policy.files.source import ModelSource
 from policy.parameters import adapters
 from policy.products import einsum
@@ -63,6 +64,8 @@ def export_adapter(model: ModelSource, lora: Lora, weights: Weights, folder: epa
         targets = rf".*\.language_model\..*\.({'|'.join(targets)})"
     # The new adapter belongs on top of any that was merged into the starting weights.
     base = model.adapters[-1] if model.adapters else model.weights_location
+    if model.saved:
+        base = Location("model.weights", model.saved[-1].folder)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

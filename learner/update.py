@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from learner.advantages import advantages
+from learner.branch import starting_weights
 from learner.checkpoint import Checkpoints
 from learner.examples import Example, MiniBatch, mini_batch
 from learner.gap import Compared, compare, find_disagreement, gap_metrics
@@ -33,7 +34,7 @@ from policy.base.errors import PacelineError
 from policy.base.metric_names import Metric
 from policy.base.storage import open_path
 from policy.decoder import Weights
-from policy.files.huggingface import export, load_weights
+from policy.files.huggingface import export
 from policy.parameters import parameters
 from policy.sharding import make_mesh, place, sharding
 from policy.snapshot import DeviceSnapshot
@@ -205,7 +206,7 @@ class Learner:
         return weights
 
     def _starting_weights(self, dtype: Dtype) -> Weights:
-        return load_weights(self.setup.model, self.mesh, dtype)
+        return starting_weights(self.setup.model, self.mesh, dtype)
 
     def _measure(
         self, program: Program, weights: Weights, examples: Sequence[Example], moved: Moved, least: int

@@ -77,6 +77,6 @@ class LearnerActor(OnDevices):
         from policy.files.layout import exported_layout
 
         self._learner = Learner(setup, self._devices[setup.device_slice], compile_ahead=True)
-        if setup.start and setup.steps:
+        if (setup.start or setup.model.saved) and setup.steps:
             # This fetches the tensors that the export copies. During the export, a download would look like a hang.
             exported_layout(setup.model)

@@ -34,7 +34,7 @@ def evaluate(arguments: list[str], step: int | None) -> Metrics:
     log.info(f"Evaluating step {version} of {run.path}" if run else f"Evaluating {config.model.name}")
     # The training rows are not read, and so cannot be counted.
     config = config.model_copy(update={"epochs": None})
-    inputs = load_inputs(config, run.revision_for(config) if run else None, training=False)
+    inputs = load_inputs(config, run.revision_for(config) if run else None, training=False, run=run and run.path)
     if run:
         inputs = replace(inputs, model=model_as_trained(inputs.model, run.record))
     workload = workload_for(config, inputs.model.architecture, inputs.longest_prompt)
@@ -82,7 +82,7 @@ def _model_settings(model: str, arguments: list[str]) -> Config:
     own = [f"model.name={model}", "model.weights=null"]
     if arguments and names_a_recipe(arguments[0]):
         return load_config(arguments[0], *own, *arguments[1:])
-    # An export is either RUN/model or RUN/exports/STEP.
+    # An export is RUN/model, RUN/best or RUN/exports/STEP.
     for depth in (1, 2):
         above = model.rstrip("/").rsplit("/", depth)[0]
         if above not in ("gs:", "gs:/") and is_run(above):

@@ -8,6 +8,7 @@ from cluster.hosts.connect import for_actors
 from learner.setup import LearnerSetup
 from paceline.recipe import load_config
 from paceline.runs.first_release import model_as_trained
+from paceline.runs.parent import with_starting_weights
 from paceline.runs.stored import open_run
 from policy.base.config import Dtype, unless_auto
 from policy.base.environment import keep_off_accelerators
@@ -37,7 +38,10 @@ def export_checkpoint(folder: str, step: int | None, output: str | None, overrid
     model = find_model(config.model.name, run.revision_for(config), has_weights=False)
     # The starting weights are needed again only as LoRA's base, or for the tensors that the export keeps as they were.
     if lora or model.architecture.other_modules:
-        model = find_model(config.model.name, model.commits, config.model.weights)
+        if config.model.weights:
+            model = with_starting_weights(model, config.model.weights, run.path, is_pinned=True)
+        else:
+            model = find_model(config.model.name, model.commits)
     model, _ = prepare_tokenizer(model_as_trained(model, run.record), config.data.chat_template)
     keep_off_accelerators()
     import jax

@@ -41,6 +41,8 @@ class Result:
     """The final policy, as a Hugging Face folder."""
     metrics: list[dict[str, Any]]
     """The rows of metrics.jsonl."""
+    best: str | None = None
+    """The version that `checkpoint.best` chose, as a Hugging Face folder, if there is one."""
 
 
 def train(
@@ -102,7 +104,8 @@ def run_training(config: Config, objects: "ScriptObjects", actor_classes: Mappin
                 add_advice(error, folder)
             raise
         log.info(f"The model is in {folder.model}, and the report in {folder.path / 'report.html'}")
-    return Result(str(folder.path), str(folder.model), folder.metrics)
+    best = str(folder.best.path) if folder.best.read() else None
+    return Result(str(folder.path), str(folder.model), folder.metrics, best)
 
 
 @contextmanager

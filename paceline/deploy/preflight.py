@@ -18,11 +18,12 @@ from paceline.driver.input_checks import CheckedInputs, check_inputs
 from paceline.driver.inputs import scorer_setup
 from paceline.driver.named_sources import trial_prompts
 from paceline.driver.script_objects import ScriptObjects
-from paceline.runs.folder import RunFolder
+from paceline.runs.folder import RunFolder, output_root
 from paceline.settings.config import Config
 from policy.base.environment import keep_off_accelerators, temporary_environment
 from policy.base.episodes import Prompt
 from policy.base.errors import PacelineError, Unreachable
+from policy.base.storage import open_path
 from rollout.config import UNIT_TESTS
 from rollout.rewards.functions import parameters_of, takes_environments
 from rollout.rewards.scorer import Scorer
@@ -74,7 +75,8 @@ class _LoadIfReachable:
 def _check(bundle: Bundle, options: Options) -> None:
     config, has_requirements = bundle.config, bool(bundle.requirements)
     try_load = _LoadIfReachable(options, has_requirements)
-    checked = check_inputs(config, ScriptObjects(), try_load=try_load, missing_packages=has_requirements)
+    run = open_path(output_root(config)) / config.run_name if config.model.weights else None
+    checked = check_inputs(config, ScriptObjects(), run=run, try_load=try_load, missing_packages=has_requirements)
     of_scorers = []
     for code in checked.functions:
         if _runs_in_environments(config, code):

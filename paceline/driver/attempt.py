@@ -14,6 +14,7 @@ from actors.role_table import ActorClasses, roles_for
 from actors.runtime import Runtime
 from actors.stop import Drained, Stop, Stopped
 from cluster.hosts.reservation import HostsFailed
+from paceline.driver.best import BestKeeper
 from paceline.driver.divergence import Diverged
 from paceline.driver.inputs import Inputs
 from paceline.driver.live_plan import LivePlan
@@ -111,11 +112,13 @@ class Attempt:
         self._saver = saver
         # If checkpoint.keep was lowered because the disk is full, the room is needed before the first step.
         await saver.remove_surplus()
+        best = BestKeeper(self._inputs, pipeline.learner, self.recorder, saver, self._folder)
+        await best.begin()
         self._stop.defer()
         try:
             async with self._stop.scope():
                 held_out = len(self._inputs.held_out or ())
-                await run_loop(self._config, pipeline, self.recorder, saver, self.scaling, held_out)
+                await run_loop(self._config, pipeline, self.recorder, saver, best, self.scaling, held_out)
         except Lost:
             raise
         except Exception as ending:

@@ -10,18 +10,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
+from etils import epath
+
 from cluster.hosts.connect import for_actors
+from paceline.driver.best_metric import check_best_metric
 from paceline.driver.data import open_rows, read_prompts, show_first_prompt, sources
 from paceline.driver.environment_checks import CheckedEnvironments, check_environments, try_environment
 from paceline.driver.named_sources import trial_prompts
 from paceline.driver.planning import workload_for
 from paceline.driver.script_objects import ScriptObjects
+from paceline.runs.parent import refuse_checkpoint_as_name, with_starting_weights
 from paceline.settings.config import Config
 from policy.base.environment import keep_off_accelerators, temporary_environment
 from policy.base.errors import PacelineError
 from policy.base.output import redacting
 from policy.families.architecture import Architecture
-from policy.files.source import ModelSource, find_model, with_weights
+from policy.files.source import ModelSource, find_model
 from policy.files.teacher import check_same_tokenizer, find_teacher
 from policy.files.tokenizer import check_tokenizer, prepare_tokenizer, stop_tokens
 from policy.parameters import check_lora_targets
@@ -30,6 +34,7 @@ from rollout.data.formats import Row
 from rollout.data.prompts import Prompts
 from rollout.data.sources import numbered
 from rollout.environments.dialect import Dialect
+from rollout.environments.rewards import names_given_here
 from rollout.environments.setup import EnvironmentSetup
 from rollout.rewards.functions import load_reward
 from rollout.user_code import UserCode
@@ -74,20 +79,21 @@ def check_inputs(
     *,
     revision: str | None = None,
     teacher_revision: str | None = None,
+    run: epath.Path | None = None,
     training: bool = True,
     try_load: TryLoad = _always_load,
     missing_packages: bool = False,
 ) -> CheckedInputs:
     """Loads and checks each part, the quickest first. `revision` is the model's commit on the hub, if it is fixed.
 
-    `teacher_revision` is the same for the teacher. `missing_packages` says that the run will have packages which this
-    machine lacks.
+    `teacher_revision` is the same for the teacher. `run` is the run's folder, in which a branch keeps its starting
+    weights. `missing_packages` says that the run will have packages which this machine lacks.
     """
     config.check_complete()
     functions = _import_rewards(config, objects, try_load)
     rows = _open_sources(config, objects, training, try_load)
     environments = _load_environments(config, objects, functions, try_load)
-    model = _find_model(config, revision, try_load)
+    model = _find_model(config, revision, run, try_load)
     model, tokenizer = _with_tokenizer(config, model) if model else (None, _stand_in_tokenizer())
     chat = Chat(tokenizer, config.data, environments.offered if environments and config.env.has_turns else None)
     stops = stop_tokens(model, tokenizer) if model else ()
@@ -122,6 +128,10 @@ def check_inputs(
             open_episodes=max(workload_for(config, model.architecture, longest).open_episodes, config.eval.samples),
         )
         try_environment(setup, trial_prompts(prompts), missing_packages)
+    # A part that was skipped may have more names of rewards or sources.
+    has_all_rows = rows.keys() == sources(config, training).keys()
+    if training and has_all_rows and (setup or not config.has_environments):
+        check_best_metric(config, prompts, names_given_here(setup) if setup else [])
     return CheckedInputs(functions, model, tokenizer, prompts, setup, stops, longest, teacher)
 
 
@@ -173,18 +183,19 @@ def _open_sources(
     return rows
 
 
-def _find_model(config: Config, revision: str | None, try_load: TryLoad) -> ModelSource | None:
+def _find_model(config: Config, revision: str | None, run: epath.Path | None, try_load: TryLoad) -> ModelSource | None:
     name = config.model.name
     weights = config.model.weights
+    refuse_checkpoint_as_name(name)
     model = try_load("The model", [name], partial(find_model, name, revision, has_weights=not weights))
     if not model:
         return None
     check_lora_targets(model.architecture, config.model.lora)
     if not weights:
         return model
-    weights = for_actors(weights)
-    checked = try_load("model.weights", [weights], partial(with_weights, model, weights))
-    return checked or replace(model, weights=weights)
+    any_base = "model.name" in config.allow_changes
+    load = partial(with_starting_weights, model, weights, run, is_pinned=bool(revision), any_base=any_base)
+    return try_load("model.weights", [for_actors(weights)], load) or replace(model, weights=for_actors(weights))
 
 
 def _find_teacher(config: Config, revision: str | None, try_load: TryLoad) -> ModelSource | None:

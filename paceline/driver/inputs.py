@@ -4,6 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from etils import epath
+
 from actors.ledger import Ticket
 from cluster.hosts.connect import for_actors
 from learner.config import RLConfig
@@ -113,17 +115,23 @@ def load_inputs(
     objects: ScriptObjects | None = None,
     training: bool = True,
     teacher_revision: str | None = None,
+    run: epath.Path | None = None,
 ) -> Inputs:
     """Loads and checks all inputs. `revision` is the model's commit on the hub, if the run has one already.
 
-    `teacher_revision` is the same for the teacher.
+    `teacher_revision` is the same for the teacher. `run` is the run's folder, which need not exist.
     """
     if training:
         check_wandb(config)
         _warn_of_idle_clipping(config.rl)
         _warn_of_idle_rewards(config)
     checked = check_inputs(
-        config, objects or ScriptObjects(), revision=revision, teacher_revision=teacher_revision, training=training
+        config,
+        objects or ScriptObjects(),
+        revision=revision,
+        teacher_revision=teacher_revision,
+        run=run,
+        training=training,
     )
     model = checked.model
     assert model

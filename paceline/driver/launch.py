@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from cluster.hosts.connect import autoscaled, connect, has_cluster
 from cluster.plan.hardware import declared_hardware
 from cluster.plan.remedy import checked_plan
+from paceline.driver.best import check_stored_best, describe_best
 from paceline.driver.inputs import Inputs, load_inputs
 from paceline.driver.planning import paper_workload, plan_for_nodes, warn_if_slow, workload_for
 from paceline.driver.recorder import Outputs
@@ -16,6 +17,7 @@ from paceline.driver.signals import exit_for
 from paceline.driver.watchdog import Watchdog
 from paceline.metrics.figures import Metrics
 from paceline.metrics.formatting import duration, figure
+from paceline.runs.folder import RunFolder
 from paceline.settings.config import Config
 from policy.base.corrections import collecting_corrections
 from policy.base.metric_names import EVAL_PREFIX, Metric, figures_of_set, separate_sets
@@ -36,17 +38,19 @@ def launch(
     with collecting_corrections() as corrections:
         inputs = None
         if config.epochs:
-            inputs = load_inputs(config, folder.revision, objects, teacher_revision=folder.teacher_revision)
+            inputs = _load_inputs(config, objects, folder)
             config = folder.config = inputs.config
         is_finished = folder.is_finished
         if not is_finished:
             folder.hold()
         start = folder.resume_step()
-        inputs = inputs or load_inputs(config, folder.revision, objects, teacher_revision=folder.teacher_revision)
+        inputs = inputs or _load_inputs(config, objects, folder)
     folder.check_same_origin(inputs.origin, corrections)
     if is_finished:
         log.info(f"{folder.path} has finished its {start} steps. Raise steps to go on, or change run_name.")
+        describe_best(folder)
         return
+    check_stored_best(inputs, folder)
 
     is_private = not has_cluster()
     with connect() as nodes:
@@ -70,13 +74,19 @@ def launch(
     # An earlier command may have evaluated on other rows, so the figures of a resumed run are not compared.
     change = "" if start else _held_out_changes(folder.metrics)
     log.info(f"Finished in {duration(time.monotonic() - began)}.{change}")
+    describe_best(folder)
+
+
+def _load_inputs(config: Config, objects: ScriptObjects, folder: RunFolder) -> Inputs:
+    """Loads the inputs with the commits and the starting weights that the run began with, if it has begun."""
+    return load_inputs(config, folder.revision, objects, teacher_revision=folder.teacher_revision, run=folder.path)
 
 
 def _fetch_weights(inputs: Inputs, start: int) -> None:
     """Downloads the starting model's weights and the teacher's in the driver, where the user can see the progress."""
     config, model = inputs.config, inputs.model
     needs_them = not start or config.rl.kl_weight or config.model.lora
-    if needs_them and not (model.is_local or model.weights):
+    if needs_them and not (model.is_local or model.weights or model.is_wholly_saved):
         log.info(f"Fetching the weights of {model.name}, unless they are in the cache")
         model.tensors()
     if inputs.teacher and not inputs.teacher.is_local:

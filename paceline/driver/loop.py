@@ -4,6 +4,7 @@ Sampling runs beside it: the dispatcher starts each ticket as soon as `rl.max_la
 """
 
 from actors.pipeline import Pipeline
+from paceline.driver.best import BestKeeper
 from paceline.driver.recorder import Recorder
 from paceline.driver.saving import Saver
 from paceline.driver.self_scaling import SelfScaling
@@ -12,16 +13,23 @@ from policy.base.metric_names import Metric
 
 
 async def run_loop(
-    config: Config, pipeline: Pipeline, recorder: Recorder, saver: Saver, scaling: SelfScaling, held_out: int
+    config: Config,
+    pipeline: Pipeline,
+    recorder: Recorder,
+    saver: Saver,
+    best: BestKeeper,
+    scaling: SelfScaling,
+    held_out: int,
 ) -> None:
     """Trains from the learner's version to `config.steps`. `held_out` is the number of prompts to evaluate on."""
     dispatcher, learner = pipeline.dispatcher, pipeline.learner
 
     async def evaluate_if_due(version: int) -> None:
         is_due = version in (0, config.steps) or (config.eval.every and version % config.eval.every == 0)
-        if held_out and is_due and not recorder.has_evaluation(version):
+        if held_out and is_due and (not recorder.has_evaluation(version) or best.has_missed(version)):
             with recorder.evaluating(version):
-                await recorder.evaluation(version, await dispatcher.evaluate(held_out))
+                row = await recorder.evaluation(version, await dispatcher.evaluate(held_out))
+                await best.after_evaluation(row)
 
     recorder.begin_step()
     await evaluate_if_due(learner.version)
@@ -32,6 +40,7 @@ async def run_loop(
         collected = await dispatcher.collect(step)
         recorder.reward_watch.check_batch(collected.groups)
         await saver.wait_for_copy()
+        await best.before_learning(collected.groups)
         with recorder.timing(Metric.LEARN_TIME):
             update = await learner.learn(collected.groups)
         with recorder.timing(Metric.SYNC_TIME):

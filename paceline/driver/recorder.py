@@ -138,7 +138,7 @@ class Recorder:
         yield
         self.begin_step()
 
-    async def evaluation(self, version: int, collected: Collected) -> None:
+    async def evaluation(self, version: int, collected: Collected) -> Metrics:
         self.reward_watch.check_batch(collected.groups)
         row = finite(evaluation_metrics(collected.groups, self._config.rewards))
         log.info(f"eval at step {version}  {evaluation_line(row)}")
@@ -146,6 +146,7 @@ class Recorder:
             log.warning(warning)
         row[Metric.EVAL_TIME.value] = collected.sampling_s + collected.scoring_s
         await self._write(lambda: self._add("eval", version, episode_records(collected.groups, None), row))
+        return row
 
     async def mark(self, **changes: int | None) -> None:
         """Changes entries of run.json. Returns once they, and all records before them, are written."""
@@ -156,7 +157,11 @@ class Recorder:
                 self._folder.complete_metrics()
             self._folder.mark(**changes)
 
-        await self._write(write)
+        await self.write(write)
+
+    async def write(self, work: Callable[[], None]) -> None:
+        """Has the writing thread do the work after all earlier records, and returns once it is done."""
+        await self._write(work)
         await self._written()
 
     def close(self) -> None:

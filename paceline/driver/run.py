@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from actors.faults import Fault, Lost
@@ -25,6 +26,7 @@ from paceline.driver.signals import forwarding_signals
 from paceline.driver.status import status_of
 from paceline.driver.watchdog import Watchdog
 from paceline.metrics.utilisation import FlopsMeter, forward_passes
+from paceline.runs.start import as_copied, copy_start
 from rollout.rewards.trial import judge_trial, trial_groups
 
 log = logging.getLogger("paceline")
@@ -37,7 +39,9 @@ class Driver:
     def __init__(
         self, inputs: Inputs, plan: LivePlan, outputs: Outputs, runtime: Runtime, actor_classes: ActorClasses
     ) -> None:
-        self._inputs = inputs
+        self._model_as_named = inputs.model
+        # A branch's actors read its starting weights from its own folder, where the first attempt puts them.
+        self._inputs = replace(inputs, model=as_copied(inputs.model, outputs.folder.path))
         self._config = inputs.config
         self._plan = plan
         self._outputs = outputs
@@ -74,6 +78,8 @@ class Driver:
             )
             if is_first:
                 self._announce()
+                if self._model_as_named.saved:
+                    await asyncio.to_thread(copy_start, self._config, self._model_as_named, self._folder.path)
                 await self._try_rewards()
             try:
                 await self._attempt.run(self._actor_classes)
@@ -126,6 +132,8 @@ class Driver:
             f"{rl.prompts_per_step * rl.group_size} episodes"
         )
         log.info(f"Starting {config.model.name} in {plan.dtype} on {plan.chip.name}, {plan.layout.placement}")
+        if config.model.weights:
+            log.info(f"Version 0 has the weights of {config.model.weights}")
         for line in *seating(plan), *describe_growth(plan.hardware, plan.layout, config.cluster.max_samplers):
             log.info(line)
 

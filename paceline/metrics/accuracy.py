@@ -52,8 +52,7 @@ def accuracy(judged: Sequence[tuple[Group, str]]) -> dict[str, float | None]:
     }
     samples = len(right[0])
     if samples > 1:
-        powers_of_two = {2**exponent for exponent in range(samples.bit_length())}
-        for k in sorted(powers_of_two | {samples}):
+        for k in pass_at_sizes(samples):
             row[f"{PASS_AT_PREFIX}{k}"] = fmean(pass_at(k, samples, sum(of_prompt)) for of_prompt in right)
         row[Metric.EVAL_MAJORITY] = fmean(_majority(group, judge) for group, judge in judged)
     return row
@@ -83,6 +82,12 @@ def wilson(accuracy: float, count: int) -> tuple[float, float]:
     spread = Z * math.sqrt(accuracy * (1 - accuracy) / count + Z**2 / (4 * count**2))
     scale = 1 + Z**2 / count
     return max(0, (centre - spread) / scale), min(1, (centre + spread) / scale)
+
+
+def pass_at_sizes(samples: int) -> list[int]:
+    """Returns each k for which pass@k is reported."""
+    powers_of_two = {2**exponent for exponent in range(samples.bit_length())}
+    return sorted(powers_of_two | {samples})
 
 
 def pass_at(k: int, samples: int, right: int) -> float:

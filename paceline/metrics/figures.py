@@ -102,6 +102,11 @@ def draw_metrics(groups: Sequence[Group]) -> Metrics:
     }
 
 
+def score_metrics(groups: Sequence[Group]) -> Metrics:
+    """Returns those of a step's metrics that say how good its answers are. They are known before it learns."""
+    return reward_metrics(groups) | draw_metrics(groups) | _source_metrics(groups)
+
+
 def evaluation_metrics(groups: Sequence[Group], rewards: RewardsConfig) -> Metrics:
     """Returns an evaluation's metrics: those of all its prompts together, and then those of each named set."""
     row = _held_out_metrics(groups, rewards)

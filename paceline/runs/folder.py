@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from etils import epath
 
 from cluster.hosts.connect import in_ray_job
 from learner.saves import DamagedCheckpoint
+from paceline.runs.best_model import BestModel
 from paceline.runs.final_model import changed_files, find_loss
 from paceline.runs.first_release import explain_inputs, explain_settings, refuse_if_named_otherwise
 from paceline.runs.identity import (
@@ -50,7 +52,7 @@ from policy.base.storage import (
 log = logging.getLogger("paceline")
 
 COMPILED = ".compiled"
-FOLDERS = "checkpoints", "episodes", "eval", "logs", "model", "tensorboard"
+FOLDERS = "best", "checkpoints", "episodes", "eval", "logs", "model", "start", "tensorboard"
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class RunFolder:
         self.path = _path_of(config)
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
+        self.best = BestModel(self.path)
         self.tensorboard = self.path / "tensorboard"
         # The compilation cache lies beside the runs, so that all of them use it.
         self.compiled = open_path(root) / COMPILED
@@ -275,6 +278,11 @@ class RunFolder:
             self._confirm_lease()
             with using(self.path):
                 remove_checkpoints(self.checkpoints, steps)
+
+    def change_best(self, change: Callable[[BestModel], None]) -> None:
+        self._confirm_lease()
+        with using(self.path):
+            change(self.best)
 
     def write_report(self, page: bytes) -> None:
         self._write(self.path / "report.html", page)

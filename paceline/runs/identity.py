@@ -191,18 +191,28 @@ def prompts_digest(rows_digest: str, model: ModelSource) -> str:
 
 def model_digest(model: ModelSource) -> str:
     """Returns a hub model's commit, or else a digest of the model's small files, its weights and its adapters."""
+    if model.saved:
+        base = replace(model, saved=())
+        if model.is_wholly_saved:
+            before = model.revision or hashlib.sha256(_small_files(base)).hexdigest()
+        else:
+            before = model_digest(base)
+        return hashlib.sha256(repr([before, *(saved.digest for saved in model.saved)]).encode()).hexdigest()
     if model.adapters:
         adapters = [adapter_digest(location, TOKENIZER_FILES) for location in model.adapters]
         return hashlib.sha256(repr([model_digest(replace(model, adapters=())), *adapters]).encode()).hexdigest()
     if model.revision and not model.weights:
         return model.revision
-    digest = hashlib.sha256()
-    folder = model.folder(weights=False)
-    for file in sorted({file for pattern in SMALL_FILES for file in folder.glob(pattern) if file.is_file()}):
-        digest.update(file.read_bytes())
+    digest = hashlib.sha256(_small_files(model))
     for part in _parts_of_weights(model):
         digest.update(part)
     return digest.hexdigest()
+
+
+def _small_files(model: ModelSource) -> bytes:
+    folder = model.folder(weights=False)
+    files = sorted({file for pattern in SMALL_FILES for file in folder.glob(pattern) if file.is_file()})
+    return b"".join(file.read_bytes() for file in files)
 
 
 def _parts_of_weights(model: ModelSource) -> Iterator[bytes]:

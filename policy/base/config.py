@@ -59,7 +59,8 @@ class ModelConfig(Section):
     name: str = Field(min_length=1)
     """A Hugging Face hub id, or a folder in that format, which may be on `gs://`."""
     weights: str | None = None
-    """Weights to start from in place of `model.name`'s: a Hugging Face folder, or MaxText's Llama 3.1 checkpoint."""
+    """Weights to start from in place of `model.name`'s: a Hugging Face folder, another run's `checkpoints/<step>`, or
+    MaxText's Llama 3.1 checkpoint."""
     dtype: Auto | Dtype = "auto"
     """The precision of compute, sampling and the export. `auto` is bfloat16 on accelerators, float32 on a CPU."""
     lora_rank: int = Field(0, ge=0, le=1024)

@@ -170,6 +170,35 @@ def copy_file(source: Path, target: "epath.Path") -> None:
         shutil.copyfileobj(reader, writer, UPLOAD_BLOCK_BYTES)
 
 
+def move_file(source: "epath.Path", target: "epath.Path") -> None:
+    """Moves a file within a disk or a bucket. It takes the place of any other at once, and whole."""
+    if is_remote(str(target)):
+        _filesystem().cp_file(str(source), str(target))
+        source.unlink()
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(source, target)
+
+
+def duplicate_file(source: "epath.Path", target: "epath.Path") -> None:
+    """Copies a file that never changes. On one disk it makes a hard link, and between buckets it downloads nothing."""
+    if is_remote(str(source)) and is_remote(str(target)):
+        _filesystem().cp_file(str(source), str(target))
+    elif is_remote(str(target)):
+        copy_file(Path(source), target)
+    elif is_remote(str(source)):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with using(source):
+            _filesystem().get_file(str(source), str(target))
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(os.path.realpath(source), target)
+        except OSError:
+            # The two lie on different disks, or on one that has no hard links.
+            shutil.copyfile(source, target)
+
+
 def read_object(url: str) -> tuple[bytes, int] | None:
     """Returns an object's content and generation, or None if it is absent. The content may be of a later generation."""
     bucket, _, name = url.removeprefix("gs://").partition("/")

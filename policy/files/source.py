@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from policy.base.config import Lora
 from policy.base.corrections import note_correction
 from policy.base.errors import PacelineError
 from policy.base.storage import is_remote
@@ -42,6 +43,20 @@ MOST_ADAPTERS = 8
 
 
 @dataclass(frozen=True)
+class SavedWeights:
+    """The weights in another run's checkpoint. `learner/branch.py` loads them."""
+
+    folder: str
+    digest: str
+    lora: Lora | None = None
+    """If this is set, the checkpoint holds only adapters, which are merged into the weights before it."""
+    base_digest: str | None = None
+    """The digest of the model that those adapters were trained on."""
+    is_first_format: bool = False
+    """Whether the release that trained them wrote run folders of format 1."""
+
+
+@dataclass(frozen=True)
 class ModelSource:
     """Identifies the starting model so exactly that any host can get the same files."""
 
@@ -62,6 +77,13 @@ class ModelSource:
     """Whether config.json says that the head is tied, although the weights hold another head."""
     edited_files: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
     """The text of the small files that the run uses and exports in place of the model's own, by name."""
+    saved: tuple[SavedWeights, ...] = ()
+    """The checkpoints that a branch starts from, in order. All but the first hold adapters."""
+
+    @property
+    def is_wholly_saved(self) -> bool:
+        """Whether a checkpoint holds all of the language model's weights, so that the model's own are not read."""
+        return bool(self.saved) and not self.saved[0].lora
 
     @property
     def location(self) -> Location:
@@ -180,8 +202,8 @@ def with_weights(model: ModelSource, weights: str) -> ModelSource:
         _note_adapter_beside_weights(location)
     elif not is_remote(weights) and not any(file.endswith(".safetensors") for file in files):
         raise PacelineError(
-            f"model.weights={weights} holds neither safetensors nor an Orbax checkpoint. Check the path; MaxText's "
-            "usually end in /0/items."
+            f"model.weights={weights} holds neither safetensors nor an Orbax checkpoint. Check the path; a run's end "
+            "in checkpoints/STEP, and MaxText's usually end in /0/items."
         )
     return _fitted_to_weights(replace(model, weights=weights))
 

@@ -3,12 +3,13 @@
 import json
 import signal
 
+import numpy as np
 import pytest
 
 from tests.fakes.misbehaving import KilledWhileSaving
 from tests.hosts import Machines, finish, status_when, wait_for
 from tests.runs import assert_each_step_has_its_own_tickets, episodes, gate, metrics, toy_task, weights
-from tests.tiny import assert_trees_close
+from tests.tiny import assert_trees_close, reference_logprobs, reference_model
 
 pytestmark = pytest.mark.faults
 
@@ -22,7 +23,7 @@ def saved(run):
 def test_however_a_run_is_stopped_it_resumes_to_the_same_bits(tiny, tmp_path):
     run = tmp_path / "run"
     task = *toy_task(tmp_path, tiny()), *gate(tmp_path, 12), "steps=12", "checkpoint.every=2", "eval.prompts=0"
-    task = *task, "cluster.placement=fused", "optimizer.learning_rate=0.001"
+    task = *task, "cluster.placement=fused", "optimizer.learning_rate=0.001", "checkpoint.best=reward/mean"
     with Machines(**AS_IN_A_RUN) as machines:
         head = machines.head()
         # Other samplers, with other neighbours in their batches.
@@ -76,3 +77,11 @@ def test_however_a_run_is_stopped_it_resumes_to_the_same_bits(tiny, tmp_path):
     for step in range(1, 13):
         assert episodes(run, f"episodes/{step}") == episodes(tmp_path / "unbroken", f"episodes/{step}")
     assert json.loads((run / "run.json").read_text())["attempts"] == 6
+
+    # best/ has the very weights that sampled the answers of the step with the highest reward.
+    top, best = max(metrics(run), key=lambda row: row["reward/mean"]), reference_model(run / "best")
+    record = json.loads((run / "best" / "model.safetensors.index.json").read_text())["metadata"]
+    assert (record["version"], record["value"]) == (top["step"] - 1, top["reward/mean"]) and record["version"] > 2
+    for e in episodes(run, f"episodes/{top['step']}"):
+        expected = reference_logprobs(best, e["prompt_tokens"], e["tokens"]).detach()
+        np.testing.assert_allclose(e["logprobs"], expected, atol=1e-4)

@@ -151,6 +151,13 @@ def test_a_gang_on_half_a_slice_equals_one_process_and_resumes_on_one(machines, 
         ]
     np.testing.assert_array_equal(exported["model.layers.1.mlp.up_proj.weight"], state(gang, 2)["weights"]["up"][1])
 
+    # The gang branches from what one process saved, and exports that as its best version.
+    branch = "run_name=branch", f"model.weights={single}/checkpoints/3", "steps=1", "checkpoint.best=reward/mean"
+    finish(machines.train(*arguments, *branch))
+    (best,) = tmp_path.glob("branch/best/*.safetensors")
+    assert_trees_close(load_file(best), load_file(single / "model" / "model.safetensors"), 0)
+    assert metrics(tmp_path / "branch")[0]["kl"] == pytest.approx(0, abs=1e-9)
+
 
 def test_a_rank_that_never_joins_ends_the_attempt_and_frees_the_slice(machines, task, tmp_path):
     hanging = "import ray; ray.init(runtime_env={'env_vars': {'TEST_HANGING_HOST': 'big-1'}})\n"

@@ -91,9 +91,9 @@ def test_a_stored_run_whose_rows_a_correction_changes_is_told_which(monkeypatch)
     Path("task/rows.jsonl").write_text('{"question": "another row"}\n' * 2)
     load_inputs = launch.load_inputs
 
-    def corrected(*arguments):
+    def corrected(*arguments, **keywords):
         note_correction("data.train", "A second file is read too.")
-        return load_inputs(*arguments)
+        return load_inputs(*arguments, **keywords)
 
     monkeypatch.setattr(launch, "load_inputs", corrected)
     with pytest.raises(PacelineError, match=r"A second file is read too\. To go on .* allow_changes=data\.train"):
