@@ -127,7 +127,7 @@ def describe_best(folder: RunFolder) -> None:
         log.warning(f"checkpoint.best={metric} never had a value. The names are in {folder.path / 'metrics.jsonl'}")
         return
     top = max(measured, key=lambda row: row[metric])
-    if not best or top[metric] > best.value:
+    if not best or best.metric != metric or top[metric] > best.value:
         version = top["step"] if metric.startswith(EVAL_PREFIX) else top["step"] - 1
         log.warning(
             f"Version {version} has the highest {metric} in metrics.jsonl, but checkpoint.best chooses only among the "
