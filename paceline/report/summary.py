@@ -8,6 +8,7 @@ from paceline.metrics.formatting import duration
 from paceline.metrics.warnings import FEW_STEPS, RunWarnings
 from paceline.report.run_settings import Settings, as_text, judges_of
 from paceline.report.series import Row, Rows, learns_only_from_teacher, rows_with
+from paceline.runs.best_model import BestModel
 from paceline.runs.stored import StoredRun
 from policy.base.metric_names import Metric, figures_of_set, of_source, separate_sets
 
@@ -41,7 +42,7 @@ def inputs(settings: Settings) -> dict[str, str]:
 
 
 def results(run: StoredRun) -> list[Fact]:
-    """Returns what the run has learned: on each held-out set, and on its training prompts."""
+    """Returns what the run has learned: on each held-out set, on its training prompts, and at its best."""
     last_step = _last_step(run.metrics)
     evaluations = rows_with(run.metrics, Metric.EVAL_PROMPTS)
     sets = separate_sets(evaluations[-1]) if evaluations else []
@@ -55,6 +56,9 @@ def results(run: StoredRun) -> list[Fact]:
     if not learns_only_from_teacher(run.metrics):
         facts.append(_in_training(run.metrics, Metric.REWARD, "Training reward"))
     facts.append(_in_training(run.metrics, Metric.TEACHER_KL, "KL from the teacher"))
+    if best := BestModel(run.path).read():
+        which = f"Step {best.version:,}" if best.version else "The starting model"
+        facts.append(Fact("Best version", which, [f"{best.metric} was {best.value:.3g}", "It is in best/"]))
     return [fact for fact in facts if fact]
 
 

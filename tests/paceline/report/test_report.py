@@ -6,12 +6,16 @@ import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from paceline.report.kept_steps import MOST_EVEN_STEPS, MOST_MOVES, kept_steps, reward_moves
 from paceline.report.labels import run_labels, run_names
+from paceline.runs.best_model import Best, BestModel
 from paceline.runs.stored import StoredRun
 from policy.base.episodes import Prompt
+from policy.base.storage import open_path
 from tests.paceline.report.folders import episode, report, write_episodes, write_run
 from tests.runs import metrics
 
@@ -56,6 +60,16 @@ def test_a_run_that_learns_only_from_a_teacher_shows_its_kl_and_no_flat_reward(t
     assert "KL from the teacher" in plots and "Reward" not in plots
     assert any("teacher" in series["label"] for series in plots["Where the seconds went"]["series"])
     assert data["runs"][0]["steps"][1]["groups"][0]["episodes"][0]["teacherKl"] == 0.5
+
+
+def test_the_summary_names_the_version_that_is_in_best(tmp_path):
+    best_model, best = BestModel(open_path(str(write_run(tmp_path, 3)))), Best(2, 1, "eval/accuracy", 0.75, {})
+    assert "Best version" not in Path(report(tmp_path)).read_text()
+    best_model.staging_for(best).mkdir(parents=True)
+    save_file({"weight": np.zeros(1)}, best_model.staging_for(best) / "model.safetensors")
+    best_model.replace_with(best)
+    page = Path(report(tmp_path)).read_text()
+    assert re.search(r"Best version</dt>\s*<dd[^>]*>Step 2</dd>\s*<dd>eval/accuracy was 0.75", page)
 
 
 def test_the_output_may_be_a_folder(tmp_path, monkeypatch):
