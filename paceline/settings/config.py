@@ -3,7 +3,7 @@
 import math
 from typing import Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from cluster.config import ClusterConfig
 from learner.config import CheckpointConfig, LearnerConfig, OptimizerConfig, RLConfig, TeacherConfig
@@ -38,8 +38,8 @@ class Config(Section):
     data: DataConfig = DataConfig()
     rewards: RewardsConfig = RewardsConfig()
     env: EnvConfig = EnvConfig()
-    rl: RLConfig = RLConfig()
     teacher: TeacherConfig = TeacherConfig()
+    rl: RLConfig = RLConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     rollout: RolloutConfig = RolloutConfig()
     learner: LearnerConfig = LearnerConfig()
@@ -81,21 +81,27 @@ class Config(Section):
             )
         return self
 
-    @model_validator(mode="after")
-    def _suits_the_teacher(self) -> Self:
-        if self.teacher.name:
-            if self.max_draws > 1 and not self.learns_from_rewards:
-                raise ValueError(
-                    f"rl.max_draws={self.max_draws} draws again when a group's rewards are equal, and this run learns "
-                    "from its teacher alone. Use 1."
-                )
-        elif self.rl.group_size == 1:
+    @field_validator("rl")
+    @classmethod
+    def _has_answers_to_compare(cls, rl: RLConfig, info: ValidationInfo) -> RLConfig:
+        """This validates the one group, so that its objection is listed together with those to other settings."""
+        teacher = info.data.get("teacher")
+        if rl.group_size == 1 and teacher and not teacher.name:
             raise ValueError(
                 "rl.group_size=1 is not allowed without a teacher, since an answer's advantage compares it with the "
                 "others in its group. Use 2 or more, or set teacher.name."
             )
-        elif self.cluster.teacher_chips != "auto":
+        return rl
+
+    @model_validator(mode="after")
+    def _suits_the_teacher(self) -> Self:
+        if not self.teacher.name and self.cluster.teacher_chips != "auto":
             raise ValueError("cluster.teacher_chips does nothing without a teacher. Set teacher.name too.")
+        if self.teacher.name and self.max_draws > 1 and not self.learns_from_rewards:
+            raise ValueError(
+                f"rl.max_draws={self.max_draws} draws again when a group's rewards are equal, and this run learns "
+                "from its teacher alone. Use 1."
+            )
         return self
 
     @property
