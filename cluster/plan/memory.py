@@ -186,7 +186,7 @@ def teacher_memory(
     """
     size = BYTES[dtype]
     # The scan takes a layer's weights out of their stack, and FSDP gathers them whole.
-    layer = GATHERED_WEIGHT_BUFFERS * size * max(layer_elements(arch, 1, 1))
+    layer = GATHERED_WEIGHT_BUFFERS[platform] * size * max(layer_elements(arch, 1, 1))
     at_layers = layer + tokens * learner_layer_bytes(arch, platform, dtype, 1, 1, tokens // rows)
     logits = min(tokens, rows * LOGIT_CHUNK_TOKENS[platform]) * arch.vocab
     head = arch.vocab * arch.hidden
