@@ -190,7 +190,10 @@ KEYS: Table = (
         "turns as an environment with `reset` and either tools or `step(text)`",
         rollout_func=None,
     )
-    | refused("`datasets` takes a list of sources, without weights", dataset_mixture=None)
+    | refused(
+        "`datasets` lists whole sources. In a recipe, `data.weights` can then draw them in a ratio",
+        dataset_mixture=None,
+    )
     | refused("The optimizer and its schedules take no other options", lr_scheduler_kwargs=None, optim_args=None)
     | refused(
         "paceline trains only plain LoRA, on an unquantised model",

@@ -80,7 +80,11 @@ def _read_sources(trl: Translation) -> list[Source]:
 def _entries(trl: Translation, source: Source, are_alike: bool) -> list[str]:
     """Returns the source as entries of `data.train`. If all sources are alike, other settings name their split."""
     if source.fraction is not None:
-        trl.refuse_job("fraction in datasets", "paceline mixes all rows of all sources")
+        trl.refuse_job(
+            "fraction in datasets",
+            "TRL keeps only the first rows of each source. data.weights gives named sources a ratio too, but draws from "
+            "all their rows",
+        )
     if source.columns:
         trl.differences.append(f"All columns of {source.path} are kept, where `columns` chooses some.")
     if source.path in FILE_LOADERS and source.data_files:

@@ -8,6 +8,7 @@ from paceline.importers.lora import translate_targets
 from paceline.importers.table import Translation
 from paceline.importers.verl_keys import ACTOR, FILTER, KEYS, MODEL, OPTIM, ROLLOUT, VALIDATION, rule_for
 from paceline.importers.verl_task import Rows, translate_data, translate_rewards
+from paceline.importers.verl_teacher import learns_from_teacher_alone, translate_teacher
 from policy.base.config import as_list
 
 BASELINES = {"grpo": "mean", "grpo_vectorized": "mean", "rloo": "leave_one_out", "rloo_vectorized": "leave_one_out"}
@@ -42,6 +43,7 @@ def translate(given: Mapping[str, Any]) -> Translation:
     _translate_dynamic_sampling(verl)
     _translate_clipping(verl)
     _translate_kl(verl, updates_per_step)
+    translate_teacher(verl, updates_per_step)
     _translate_run_length(verl, rows)
     _translate_optimizer(verl, loss_scale=_translate_aggregation(verl))
     _translate_schedule(verl)
@@ -63,7 +65,7 @@ def _translate_model(verl: Translation) -> None:
 
 def _translate_batch(verl: Translation) -> int:
     """Sets the size of a group and the number of mini-batches, and returns the number of updates in a step."""
-    if verl.positive(ROLLOUT + "n") > 1:
+    if verl.positive(ROLLOUT + "n") > 1 or learns_from_teacher_alone(verl):
         verl.set("rl.group_size", verl[ROLLOUT + "n"], ROLLOUT + "n")
     elif verl["algorithm.adv_estimator"] in BASELINES:
         verl.refuse_job(f"{ROLLOUT}n=1", "An advantage compares an answer with the others to the same prompt")

@@ -14,6 +14,8 @@ FUNCTION = "reward.custom_reward_function."
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg."
 FILTER = "algorithm.filter_groups."
 CORRECTION = "algorithm.rollout_correction."
+DISTILLATION = "distillation.distillation_loss."
+TEACHER = "distillation.teacher_models.teacher_model.model_path"
 
 MAPPINGS = ("data.apply_chat_template_kwargs", FUNCTION + "reward_kwargs")
 """The entries of these keys are the user's own, and are carried over together."""
@@ -143,6 +145,18 @@ TRANSLATED: Table = (
             "reward.reward_kwargs.max_resp_len": int,
         },
     )
+    | computed("`teacher.name`", **{"distillation.enabled": False, TEACHER: str})
+    | _under(
+        DISTILLATION,
+        computed("`teacher.weight` and `rewards.weights`", distillation_loss_coef=1.0, use_task_rewards=True)
+        | computed(
+            "Only `k1` as a policy gradient is accepted, without a clamp and with one update in a step",
+            loss_mode="k3",
+            use_policy_gradient=False,
+            policy_loss_mode="vanilla",
+            loss_max_clamp=float,
+        ),
+    )
     | _under(VALIDATION, computed("The `eval` settings", n=1, temperature=0.0, top_k=-1, top_p=1.0))
     | _under(
         "trainer.",
@@ -211,7 +225,8 @@ WITHOUT_EFFECT: Table = (
         "The `cluster` settings describe the hardware, and paceline starts Ray itself",
         """trainer.nnodes trainer.n_gpus_per_node trainer.device trainer.ray_wait_register_center_timeout
         trainer.use_legacy_worker_impl trainer.use_v1 trainer.v1.* reward.num_workers ray_kwargs.* ray_init.*
-        transfer_queue.* hydra.*""",
+        transfer_queue.* hydra.* distillation.nnodes distillation.n_gpus_per_node distillation.teacher_key
+        distillation.teacher_models.teacher_model.*""",
     )
     | no_effect(
         "Every row is read at start-up, and `seed` orders them",
@@ -244,7 +259,7 @@ WITHOUT_EFFECT: Table = (
         f"""algorithm.kl_penalty algorithm.kl_ctrl.* algorithm.pf_ppo.* algorithm.gdpo_reward_keys
         algorithm.gdpo_reward_weights {FILTER}max_inflight_gen_batches {CORRECTION}loss_type
         {CORRECTION}rollout_rs_threshold reward.reward_model.* reward_model.* reward.reward_manager.module.*
-        reward.sandbox_fusion.* distillation.* skip.* data.custom_cls.name {ACTOR}tau_pos {ACTOR}tau_neg
+        reward.sandbox_fusion.* {DISTILLATION}* skip.* data.custom_cls.name {ACTOR}tau_pos {ACTOR}tau_neg
         {ACTOR}policy_loss.clip_cov_ratio {ACTOR}policy_loss.clip_cov_lb {ACTOR}policy_loss.clip_cov_ub
         {ACTOR}policy_loss.kl_cov_ratio {ACTOR}policy_loss.ppo_kl_coef {ACTOR}policy_loss.dro_beta
         {ACTOR}policy_loss.tau_pos {ACTOR}policy_loss.tau_neg {CORRECTION}rollout_rs_threshold_lower
@@ -341,7 +356,6 @@ REFUSED: Table = (
             None,
         ),
     )
-    | refused("verl's losses for distillation are not read", **_each("distillation.enabled", False))
     | refused(
         "paceline overlaps sampling and learning by another rule, which `rl.max_lag` sets",
         **_each("trainer.v1.trainer_mode", "sync"),
@@ -356,6 +370,7 @@ REFUSED: Table = (
         ),
     )
     | harmless_at((), refused(OWN_CONFIG, **_each(MODEL + "override_config.*", None)))
+    | refused("paceline has one teacher for all rows", **_each("distillation.teacher_models.*", None))
     | refused("The reference is always the starting model", **_each("actor_rollout_ref.ref.model.path", None))
     | harmless_at((".*visual.*",), refused(PLAIN_LORA, **_each(MODEL + "exclude_modules", None)))
     | refused(

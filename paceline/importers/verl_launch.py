@@ -46,7 +46,7 @@ def find_launch(words: Sequence[str]) -> Launch:
 def _in_script(text: str, name: str, arguments: Sequence[str]) -> Launch:
     traced = trace(text, name, arguments)
     bare = [call for call in traced.calls if _is_setting(call.words[0])]
-    launches = [call for call in traced.calls if call not in bare and _starts_trainer(call)]
+    launches = [call for call in traced.calls if not _is_setting(call.words[0]) and _starts_trainer(call)]
     if launches and bare:
         raise PacelineError(
             f"{name}, line {bare[0].line}, begins with a setting, so verl would never get it. Put a backslash at the "

@@ -221,6 +221,32 @@ def test_the_rows_decide_the_default_reward_and_whether_the_epochs_end_first():
         job()
 
 
+def test_distillation_converts_where_its_gradient_is_the_same():
+    loss = "distillation.distillation_loss."
+    keys = [
+        "distillation.enabled=True",
+        "distillation.teacher_models.teacher_model.model_path=big",
+        "distillation.nnodes=1",
+    ]
+    keys += [loss + "loss_mode=k1", loss + "use_policy_gradient=True", loss + "distillation_loss_coef=0.5"]
+    keys += ["data.train_batch_size=256", A + "actor.use_kl_loss=True"]
+    both = job(*keys)
+    assert (both.teacher.name, both.teacher.weight, both.rewards.weights, both.rl.kl_weight) == (
+        "big",
+        0.5,
+        None,
+        0.001,
+    )
+    alone = job(*keys, loss + "use_task_rewards=False", A + "rollout.n=1")
+    assert (alone.teacher.weight, alone.rewards.weights, alone.rl.kl_weight, alone.rl.group_size) == (1, [0], 0, 1)
+    assert job(*keys, "distillation.enabled=False").teacher.name is None
+    for other in loss + "loss_mode=k3", loss + "loss_max_clamp=10", "+distillation.teacher_models.code.model_path=c":
+        with pytest.raises(PacelineError, match=other.lstrip("+").partition("=")[0]):
+            job(*keys, other)
+    with pytest.raises(PacelineError, match=r"temperature=0\.7 with distillation.*\n.*several updates"):
+        job(*keys, A + "rollout.temperature=0.7", A + "actor.ppo_epochs=2")
+
+
 def test_all_that_would_change_the_job_is_refused_by_name_in_one_message():
     overrides = """algorithm.adv_estimator=gae algorithm.use_kl_in_reward=True @actor.entropy_coeff=0.001
     @rollout.top_p=0.9 @actor.policy_loss.loss_mode=sapo @actor.ppo_mini_batch_size=1000 data.shuffle=False
