@@ -11,6 +11,7 @@ from paceline.importers.trl_batch import count_processes, translate_batch
 from paceline.importers.trl_keys import KEYS
 from paceline.importers.trl_task import translate_data, translate_environment, translate_prompts, translate_rewards
 from policy.base.config import as_list
+from policy.base.metric_names import Metric
 from policy.base.storage import is_remote
 
 AGGREGATIONS = {
@@ -64,6 +65,7 @@ def translate(given: Mapping[str, Any], processes: int | None) -> Translation:
     _translate_reporting(trl)
     _translate_checkpoints(trl, updates_per_step)
     _translate_evaluation(trl, updates_per_step)
+    _translate_best_model(trl)
     trl.differences += [
         "The sampler's logprobs are corrected for token by token, with a cap of 2; TRL with vLLM masks sequences.",
         "Prompts over data.max_prompt_tokens are dropped and counted.",
@@ -216,6 +218,19 @@ def _translate_evaluation(trl: Translation, updates_per_step: int) -> None:
     if is_periodic:
         key = "eval_steps" if trl["eval_steps"] else "logging_steps"
         _translate_interval(trl, "eval.every", "eval_strategy", key, updates_per_step)
+
+
+def _translate_best_model(trl: Translation) -> None:
+    if not trl["load_best_model_at_end"]:
+        keys = ["load_best_model_at_end", "metric_for_best_model", "greater_is_better"]
+        trl.mark_ignored(keys, "No best model is asked for")
+    elif trl["metric_for_best_model"] in ("reward", "eval_reward") and trl["greater_is_better"]:
+        trl.set("checkpoint.best", Metric.EVAL_REWARD.value, "metric_for_best_model")
+        trl.differences.append("The best version is in the run's best/, and its model/ is always the last.")
+    else:
+        trl.applied_rules["load_best_model_at_end"] = Rule(
+            "unsupported", "Of TRL's metrics, only eval_reward is read. Name one of paceline's in `checkpoint.best`"
+        )
 
 
 def _translate_interval(trl: Translation, setting: str, strategy_key: str, key: str, updates_per_step: int) -> None:

@@ -63,6 +63,12 @@ KEYS: Table = (
     | computed("`checkpoint.every`", save_strategy=None, save_steps=500.0)
     | computed("`checkpoint.keep`, which is `all` without a limit", save_total_limit=int)
     | computed("`data.eval` and `eval.every`", eval_strategy=None, do_eval=False, eval_steps=float, logging_steps=10.0)
+    | computed(
+        "`checkpoint.best`, if the metric is `eval_reward`. That version is in `best/`, and `model/` is the last",
+        load_best_model_at_end=False,
+        metric_for_best_model=str,
+        greater_is_better=True,
+    )
     | computed("`eval.samples`", num_generations_eval=int)
     | computed("`model.dtype`, which is bfloat16 on accelerators unless both are false", bf16=True, fp16=False)
     | computed("`model.lora_rank` and `model.lora_alpha`", use_peft=False, lora_r=16, lora_alpha=32.0)
@@ -84,7 +90,7 @@ KEYS: Table = (
         """sapo_temperature_pos sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
         entropy_target entropy_coef_delta entropy_coef_min entropy_coef_max ref_model_sync_steps
         ref_model_mixup_alpha bnb_4bit_quant_type
-        use_bnb_nested_quant bnb_4bit_quant_storage optim_target_modules metric_for_best_model greater_is_better
+        use_bnb_nested_quant bnb_4bit_quant_storage optim_target_modules
         cosine_min_value_wrong cosine_max_value_wrong cosine_min_value_correct cosine_max_value_correct cosine_max_len
         repetition_n_grams repetition_max_penalty max_completion_len soft_punish_cache code_language code_provider
         code_eval_test_batch_size code_eval_scoring_mode parallel_code_exec_per_proc e2b_router_url morph_router_url
@@ -162,7 +168,6 @@ KEYS: Table = (
         push_to_hub_revision=False,
         log_completions_hub_repo=None,
     )
-    | unsupported("`model/` always holds the last step's weights", load_best_model_at_end=False)
     | unsupported("The rows are always shuffled, anew for each epoch", shuffle_dataset=True)
     | harmless_at((0, -1), refused("Training samples from the whole distribution", top_k=0))
     | refused(

@@ -82,8 +82,7 @@ def _entries(trl: Translation, source: Source, are_alike: bool) -> list[str]:
     if source.fraction is not None:
         trl.refuse_job(
             "fraction in datasets",
-            "TRL keeps only the first rows of each source. data.weights gives named sources a ratio too, but draws from "
-            "all their rows",
+            "TRL keeps only the first rows of each source. data.weights also sets a ratio, but draws from all rows",
         )
     if source.columns:
         trl.differences.append(f"All columns of {source.path} are kept, where `columns` chooses some.")

@@ -240,7 +240,7 @@ def _translate_run_length(verl: Translation, rows: Rows | None) -> None:
     """verl stops at its last step or at the end of its last epoch, whichever comes first."""
     steps = verl.positive("trainer.total_training_steps")
     epochs = verl.positive("trainer.total_epochs")
-    if steps and not (rows and rows.count // verl.positive("data.train_batch_size") * epochs < steps):
+    if steps and not (rows and rows.total // verl.positive("data.train_batch_size") * epochs < steps):
         verl.set("steps", steps, "trainer.total_training_steps")
         if not rows:
             verl.differences.append(f"The run has all its steps, where verl stops early after {epochs} epochs.")

@@ -19,7 +19,7 @@ SCORED_FROM_MINUS_ONE = re.compile(r"math|math_dapo|math_dapo_reasoning|aime.*")
 class Rows(NamedTuple):
     """What the training files hold."""
 
-    count: int
+    total: int
     data_sources: set[str]
 
 
@@ -35,7 +35,7 @@ def translate_data(verl: Translation) -> Rows | None:
     if not verl["data.filter_overlong_prompts"]:
         verl.differences.append("Prompts over data.max_prompt_tokens are dropped and counted.")
     rows = _read_rows(verl.settings.get("data.train", []))
-    return rows._replace(count=min(rows.count, limit)) if rows and limit > 0 else rows
+    return rows._replace(total=min(rows.total, limit)) if rows and limit > 0 else rows
 
 
 def translate_rewards(verl: Translation, rows: Rows | None) -> None:
@@ -70,8 +70,8 @@ def _default_function(verl: Translation, rows: Rows | None) -> dict[str, float]:
     verl.mark_ignored([FUNCTION + "name", FUNCTION + "reward_kwargs"], "No path names a custom function")
     own_way = f"give verl's file for it as {FUNCTION}path"
     sources = rows.data_sources if rows else set()
-    signed = set(filter(SCORED_FROM_MINUS_ONE.fullmatch, sources))
-    if others := sources - signed - set(filter(SCORED_FROM_ZERO.fullmatch, sources)):
+    signed = {source for source in sources if SCORED_FROM_MINUS_ONE.fullmatch(source)}
+    if others := [source for source in sources - signed if not SCORED_FROM_ZERO.fullmatch(source)]:
         verl.refuse_job(f"verl's default function for data_source={min(others)}", f"For the same job, {own_way}")
     verl.set("data.answer_column", "reward_model.ground_truth", "verl's rows keep the answer there")
     verl.set("rewards.marked_only", True, "verl's functions pay only for a marked answer")

@@ -180,7 +180,7 @@ class _Parser:
 
     def _simple_command(self) -> Command:
         line = self._line
-        assignments = []
+        assignments: list[Assignment] = []
         words: list[Word] = []
         while True:
             if self._skip_redirection():

@@ -158,6 +158,12 @@ def test_peft_adapts_its_default_projections_unless_others_are_named():
     ]
 
 
+def test_the_best_model_is_chosen_by_the_held_out_reward():
+    keys = {"load_best_model_at_end": True, "eval_strategy": "steps", "dataset_name": "lab/rows"}
+    assert settings(metric_for_best_model="eval_reward", **keys).checkpoint.best == "eval/reward"
+    assert settings(metric_for_best_model="eval_loss", **keys).checkpoint.best is None
+
+
 def test_all_checkpoints_are_kept_without_a_limit():
     assert [settings(save_total_limit=limit).checkpoint.keep for limit in (None, 0, 3)] == ["all", "all", 3]
 
