@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import warnings
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
@@ -332,6 +333,12 @@ class RewardsConfig(Section):
     def correctness_names(self) -> list[str]:
         """The names of the rewards that may decide whether an answer is right, in their order of precedence."""
         return self.chosen_correctness or [name for name in (*WITH_GOLD, UNIT_TESTS) if name in self.functions]
+
+    @property
+    def correctness_name(self) -> str | None:
+        """The first of `correctness_names`, for programs that were written when there could be only one."""
+        warnings.warn("correctness_name is now correctness_names, which is a list.", FutureWarning, stacklevel=2)
+        return next(iter(self.correctness_names), None)
 
     def correctness_for(self, source: str | None) -> list[str]:
         """Returns those of `correctness_names` that apply to a source."""

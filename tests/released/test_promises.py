@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
+import paceline
 from paceline.commands.export import export_checkpoint
 from paceline.commands.report import write_report
 from paceline.runs.stored import FORMAT
@@ -18,6 +19,11 @@ def test_no_public_name_is_gone_or_unlisted():
     listed = set(FILE.read_text().splitlines())
     assert listed - public_names() == set(), "These must keep working."
     assert public_names() - listed == set(), "Run make generated."
+
+
+def test_a_renamed_property_warns_and_works():
+    with pytest.warns(FutureWarning, match="correctness_names"):
+        assert paceline.load_config("quickstart").rewards.correctness_name == "json"
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
