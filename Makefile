@@ -59,7 +59,7 @@ check: $(VENV)/.check
 	$(VENV)/bin/lint-imports
 	cd paceline/report/web && $(DENO) fmt --check && $(DENO) lint && $(DENO) check
 
-bench: install .venv-trl/.installed $(if $(filter cpu,$(WORKLOAD)),,.venv-tunix/.installed)
+bench: install .venv-trl/.installed $(if $(filter cpu,$(WORKLOAD)),.venv-released,.venv-tunix)/.installed
 	$(if $(filter gpu,$(WORKLOAD)),$(INSTALL) --python $(VENV) --editable '.[cuda]')
 	$(VENV)/bin/python -m benchmarks $(WORKLOAD) $(ARGS)
 
@@ -135,6 +135,13 @@ PEER_tunix := google-tunix==0.1.7 'jax$(if $(filter gpu,$(WORKLOAD)),[cuda13])==
 .venv-trl/.installed .venv-tunix/.installed: .venv-%/.installed: | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(VENV)/bin/python .venv-$*
 	$(UV) pip install --quiet --python .venv-$* $(PEER_$*)
+	@touch $@
+
+# The first release's dependencies, at today's versions. benchmarks/release.py unpacks its code.
+.venv-released/.installed: | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(VENV)/bin/python .venv-released
+	git show 92a177d:pyproject.toml > .venv-released/pyproject.toml
+	$(INSTALL) --python .venv-released --requirements .venv-released/pyproject.toml
 	@touch $@
 
 $(KUBE)/bin/kube-apiserver:

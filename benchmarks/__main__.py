@@ -82,7 +82,7 @@ def _print_table(work: Workload, results: dict[str, dict[str, Any]]) -> None:
 def _run(side: str, workload: str, folder: Path, steps: int, warm_up: int) -> dict[str, Any]:
     """Runs one side in its own environment, and returns its figures for the steps after the warm-up."""
     print(f"Running {side}", flush=True)
-    ours = side in ("fused", "released", "split", *VARIANTS)
+    ours = side in ("fused", "split", *VARIANTS)
     python = sys.executable if ours else ROOT / f".venv-{side.partition('-')[0]}/bin/python"
     # The first release runs its own copy of benchmarks/sides.py, which takes an unknown side for `fused`.
     code = unpack_first_release(folder) if side == "released" else ROOT
@@ -101,7 +101,7 @@ def _run(side: str, workload: str, folder: Path, steps: int, warm_up: int) -> di
     return {phase: median(row.get(phase, 0) for row in rows) for phase in PHASES} | {
         "rest": median(1 - (row["sample"] + row["learn"]) / row["step"] for row in rows),
         "tokens": {row["tokens"] for row in rows},
-        "compiled": sum(row["compiled"] for row in rows) if ours else "-",
+        "compiled": sum(row["compiled"] for row in rows) if "compiled" in rows[0] else "-",
         "flops": median(row.get("flops", 0) for row in rows),
         "host": peak,
         "device": rows[-1].get("device_bytes"),
