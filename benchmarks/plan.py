@@ -129,7 +129,7 @@ def compare(jobs: dict[str, Job], steps: int) -> dict[str, Comparison]:
 
 def print_table(results: dict[str, Comparison]) -> None:
     print("\nSeconds, as estimated / as measured")
-    titles = "step", "error", "sampling", "learning", "GFLOP/s", "in attention", "memory, GB/s"
+    titles = "step", "error", "sampling", "learning", "GFLOP/s", "in attention", "memory, GB/s", "new memory"
     print(f"{'':<15}" + "".join(f"{title:>14}" for title in titles))
     for name, result in results.items():
         estimated, measured, rates = result.estimated, result.measured, result.rates
@@ -139,6 +139,7 @@ def print_table(results: dict[str, Comparison]) -> None:
             f"{estimated.sampling:.2f} / {measured[Metric.SAMPLE_TIME]:.2f}",
             f"{estimated.learning:.2f} / {measured[Metric.LEARN_TIME]:.2f}",
             *(f"{rate / GIGA:.0f}" for rate in (rates.product_flops, rates.attention_flops, rates.memory)),
+            f"{rates.new_memory / GIGA:.1f}",
         ]
         print(f"{name:<15}" + "".join(f"{cell:>14}" for cell in cells))
 
@@ -174,6 +175,7 @@ def _as_a_chip(measured: dict[str, float]) -> Rates:
         link=copy,
         host_link=copy,
         host_copy=copy,
+        new_memory=measured["new_memory"],
         overlaps=False,
     )
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 SECONDS_FOR_EACH = 2.0
+PAUSES, PAUSE_S = 3, 1.0
 MATRIX_SIDE = 1024
 HEADS, TOKENS, HEAD_SIZE = 16, 256, 64
 LARGE_ELEMENTS = 1 << 26
@@ -42,7 +43,16 @@ def measure() -> dict[str, float]:
         # The sum reads two arrays, and writes one.
         "memory": 3 * addition.nbytes / _seconds(accumulate),
         "host_copy": on_host.nbytes / _seconds(on_host.copy),
+        "new_memory": on_host.nbytes / median(_seconds_for_new_memory() for _ in range(PAUSES)),
     }
+
+
+def _seconds_for_new_memory() -> float:
+    """The pause stands for sampling. Meanwhile, a virtual machine may give its free pages back to its host."""
+    time.sleep(PAUSE_S)
+    began = time.perf_counter()
+    np.ones(LARGE_ELEMENTS, np.float32)
+    return time.perf_counter() - began
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -4,6 +4,7 @@ An accelerator's rates are shares of its published peaks. The shares and the fix
 been measured on a TPU or a GPU. docs/plan.md lists them.
 """
 
+import math
 from dataclasses import dataclass
 
 from cluster.chips import BANDWIDTHS, GPU_GIB, GPU_TFLOPS, Chip
@@ -44,6 +45,8 @@ class Rates:
     network: float = NETWORK_RATE
     float32_slowdown: float = 1
     """The FLOPs are those of bfloat16, and float32 takes this many times as long."""
+    new_memory: float = math.inf
+    """How fast a device gets memory that it has not used lately. Only a CPU must ask the operating system for it."""
     overlaps: bool = True
     """Whether the device computes while it waits for its memory. A CPU's core mostly does one or the other."""
 

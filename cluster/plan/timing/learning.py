@@ -72,7 +72,7 @@ class LearningTime:
         measuring = (rl.mini_batches - 1) * micro_batches * forward
         # The gap check runs a row of one episode with each earlier version.
         checking = rl.max_lag * forward * self._workload.longest_episode / self._tokens
-        return rl.passes * rl.mini_batches * update + measuring + checking
+        return rl.passes * rl.mini_batches * update + measuring + checking + self._new_memory()
 
     def forward_seconds(self) -> float:
         """Returns the time of one forward pass over all of a step's episodes."""
@@ -85,6 +85,12 @@ class LearningTime:
 
     def _forward(self) -> float:
         return self._layers_forward() + self._weights_gather() + self._head_forward()
+
+    def _new_memory(self) -> float:
+        """Returns the seconds in which the learner gets the memory back that it gave up during sampling."""
+        memory = self._plan.sizes.memory
+        used = memory.get("learner") or memory["both"]
+        return self._plan.learner_devices * (used.gradients + used.activations) / self._device.rates.new_memory
 
     def _layers_forward(self) -> float:
         # The scan takes each layer's weights out of their stack, and casts them.

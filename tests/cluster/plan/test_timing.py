@@ -56,6 +56,13 @@ def test_a_learner_that_is_bound_by_arithmetic_does_the_flops_that_mfu_counts(se
     assert needed < step_time(asked, plan).learning * 1e9 * plan.learner_devices < 1.15 * needed
 
 
+def test_slow_new_memory_costs_a_learner_its_gradients_and_activations_once_a_step():
+    asked, plan = planned("rl.passes=2", new_memory=1e9)
+    used = plan.sizes.memory["learner"]
+    mapped = plan.learner_devices * (used.gradients + used.activations)
+    assert step_time(asked, plan).learning == pytest.approx(mapped / 1e9, rel=0.01)
+
+
 @pytest.mark.parametrize("engine", ["vllm", "jax"])
 def test_a_sampler_that_is_bound_by_arithmetic_does_the_flops_that_mfu_counts(engine):
     time = estimate(
