@@ -81,7 +81,7 @@ SCORER = """
 import sys
 from rollout.config import parse_reward
 from rollout.rewards.process import RewardProcess
-RewardProcess([parse_reward(sys.argv[1])], 600, None).call("hangs_with_a_semaphore", [{"completions": "a"}], 1)
+RewardProcess([parse_reward(sys.argv[1])], 600, None, {}).call("hangs_with_a_semaphore", [{"completions": "a"}], 1)
 """
 
 
@@ -92,7 +92,7 @@ def file(tmp_path):
 
 
 def process_for(file, name, timeout_s=60):
-    return closing(RewardProcess([parse_reward(f"{file}:{name}").pinned()], timeout_s, None))
+    return closing(RewardProcess([parse_reward(f"{file}:{name}").pinned()], timeout_s, None, {}))
 
 
 def call(process, name, **arguments):
@@ -153,7 +153,7 @@ def test_a_pool_runs_the_text_that_was_pinned_with_any_start_method(file):
 def test_a_scripts_reward_may_hand_the_scripts_functions_to_a_pool():
     exec(REWARDS, script := {"__name__": "__main__"})
     code = replace(parse_reward("python:pooled"), content=cloudpickle.dumps(script["pooled"]))
-    with closing(RewardProcess([code], 60, None)) as process:
+    with closing(RewardProcess([code], 60, None, {})) as process:
         assert call(process, "pooled", method="spawn").values == [42]
 
 
