@@ -6,7 +6,7 @@ To add an engine, give it a folder beside `embedded/` and `vllm/`, with three fi
 - `limits.py` implements `EngineLimits`, from `limits.py`.
 - `start.py` makes the engine, and imports `engine.py` only then.
 
-Then add a row to `ENGINES`, and add its name to the choices of `rollout.engine` in `rollout/config.py`.
+Then add a row to `ENGINES`, and add its name to the choices of `rollout.engine` in `rollout/config/sampling.py`.
 """
 
 from collections.abc import Callable, Sequence
