@@ -144,7 +144,8 @@ def _prompt(config: Config, row: Row, columns: dict[str, None]) -> Prompt:
 
 def _prompt_columns(config: Config, row: Row) -> dict[str, Any]:
     """Returns the columns that rewards get, but for `finish`: it describes one answer, and must not split a group."""
-    return {name: value for name, value in reward_columns(row, config.data).items() if plain(name) != "finish"}
+    columns = reward_columns(row, config.data, config.rewards.needs_gold_only_elsewhere(source_of(row)))
+    return {name: value for name, value in columns.items() if plain(name) != "finish"}
 
 
 def _tokenizer_if_needed(config: Config, rows: list[Row]) -> "PreTrainedTokenizerBase | None":

@@ -165,6 +165,10 @@ class RewardsConfig(Section):
     def needs_gold(self) -> bool:
         return any(name in self.functions for name in WITH_GOLD)
 
+    def needs_gold_only_elsewhere(self, source: str | None) -> bool:
+        """Returns whether the built-in rewards that read a row's answer all apply to other sources than this one."""
+        return self.needs_gold and not any(name in self.functions and self.applies(name, source) for name in WITH_GOLD)
+
     @property
     def has_own(self) -> bool:
         """Whether any function is not built in."""

@@ -147,12 +147,19 @@ def how_to_give_gold(rewards: RewardsConfig) -> str:
     )
 
 
-def reward_columns(row: Row, config: DataConfig) -> dict[str, Any]:
-    """Returns the columns that a user's reward gets, each under its own name and under its plain one."""
+def reward_columns(row: Row, config: DataConfig, may_lack_answer: bool = False) -> dict[str, Any]:
+    """Returns the columns that a user's reward gets, each under its own name and under its plain one.
+
+    `may_lack_answer` says that `data.answer_column` may be meant for other sources than this row's.
+    """
     visible = {name: value for name, value in row.columns.items() if plain(name) not in HIDDEN_COLUMNS}
     columns = {plain(name): value for name, value in visible.items()} | visible
     if config.answer_column:
-        columns["answer"] = answer_of(row, config)
+        try:
+            columns["answer"] = answer_of(row, config)
+        except PacelineError:
+            if not may_lack_answer:
+                raise
     return columns
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -93,6 +94,7 @@ class PromptReader:
         self._chat = chat
         self._config = config
         self._rewards_for = cache(rewards.for_source)
+        self._may_lack_answer = cache(rewards.needs_gold_only_elsewhere)
         self._keeps_columns = rewards.has_own or has_factory or UNIT_TESTS in rewards.functions
         self._spool = spool or Spool()
         self._digest = hashlib.sha256(f"{name}\n".encode() if name else b"")
@@ -183,7 +185,7 @@ class PromptReader:
         _in_utf8(gold or "", row)
         if UNIT_TESTS in rewards.functions:
             try:
-                check_row(reward_columns(row, self._config))
+                check_row(self._reward_columns(row, source))
             except ValueError as error:
                 raise PacelineError(f"{row}: {error}{self._how_to_exempt(source, (UNIT_TESTS,))}") from None
         try:
@@ -193,6 +195,9 @@ class PromptReader:
             raise PacelineError(
                 f"{row} has a value that cannot be sent to the rewards ({error}). Use text, numbers, lists and dicts."
             ) from None
+
+    def _reward_columns(self, row: Row, source: str | None) -> dict[str, Any]:
+        return reward_columns(row, self._config, self._may_lack_answer(source))
 
     def _how_to_exempt(self, source: str | None, functions: Sequence[str] = WITH_GOLD) -> str:
         """Returns a sentence to add to a message, if one of these rewards may be meant for other sources only."""
@@ -209,7 +214,7 @@ class PromptReader:
         is_mathematics = "math" in self._rewards_for(source).functions
         if gold and is_mathematics and self._kept[source] < GOLD_SAMPLE and not is_readable(gold):
             self._unreadable.add(row)
-        columns = reward_columns(row, self._config) if self._keeps_columns else {}
+        columns = self._reward_columns(row, source) if self._keeps_columns else {}
         self._columns.setdefault(source, {}).update(dict.fromkeys(columns))
         self._chat_report.add(row, content, text.decode())
         text += self._chat.beside_content(content, row)

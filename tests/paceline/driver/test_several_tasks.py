@@ -13,6 +13,7 @@ import pytest
 from actors.ledger import Ticket
 from cluster.plan.timing.sampling import SamplingTime
 from paceline import PacelineError, load_config
+from paceline.commands.score import score_file
 from paceline.driver.inputs import load_inputs
 from paceline.driver.script_objects import take_objects
 from paceline.driver.setups import evaluation_setups, training_setups
@@ -170,6 +171,16 @@ def test_a_transform_sees_the_name_and_any_answer_column_is_shown(named, tmp_pat
     (tmp_path / "t.py").write_text("def f(row):\n    return {'answer': [row['data_source'], 'é']} | row")
     (word,) = load(*named, f"data.transform={tmp_path}/t.py:f").train.of_source("words").first_of_each_source(1)
     assert (word.gold, word.answer, word.columns["data_source"]) == (None, '["words", "é"]', "words")
+
+
+def test_only_the_sources_of_math_need_the_answer_column(named, tmp_path):
+    write(tmp_path / "sums.jsonl", [{"question": "1+1=?", "final": "2"}])
+    assert [prompt.gold for prompt in load(*named, "data.answer_column=final").train] == ["2"] + [None] * len(WORDS)
+    with pytest.raises(PacelineError, match=r"data\.train\.sums: .* no column called fnal"):
+        load(*named, "data.answer_column=fnal")
+    answers = {"completion": "2", "final": "2", "data_source": "sums"}, {"completion": "u", "data_source": "words"}
+    file = write(tmp_path / "answers.jsonl", [answer | WORDS[0] for answer in answers])
+    assert [line["reward"] for line in score_file(str(file), [*named, "data.answer_column=final"])] == [1, 1]
 
 
 def test_a_script_passes_its_data_sets_by_name(task, named):
