@@ -224,6 +224,9 @@ class PromptReader:
             self._digest.update(f"{source}\n".encode())
         if self._has_factory:
             # `reset` may make the task from any column, so rows with one prompt need not be the same task.
+            if self._name and filled.get(SOURCE_COLUMN) == self._name:
+                # A row is still the same task if it is listed again under another name, as to hold it out.
+                del filled[SOURCE_COLUMN]
             text += json.dumps(filled, default=str, sort_keys=True).encode()
         key = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
         answer = gold or answer_as_text(row, self._config)

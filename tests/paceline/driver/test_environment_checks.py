@@ -223,3 +223,8 @@ def test_the_lookup_rows_are_what_the_script_writes_and_hide_their_numbers():
     names = [{row["person"] for row in part} for part in rows]
     assert len(set().union(*names)) == sum(map(len, names))
     assert not any(str(row["number"]) in row["prompt"][-1]["content"] for part in rows for row in part)
+
+
+def test_a_held_out_task_is_found_among_the_training_rows_whatever_its_set_is_called(load, tmp_path, caplog):
+    load(f"data.eval.again={tmp_path / 'rows.jsonl'}", "rewards.functions=[]", factory=Guess)
+    assert "1 of the 1 held-out prompts are also in data.train" in caplog.text
