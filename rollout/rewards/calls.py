@@ -104,11 +104,11 @@ def call_function(
     for arguments, scores, value in zip(calls, all_scores, returned, strict=True):
         size = len(arguments["completions"])
         value = _run_if_lazy(code, value, size)
+        if form is not Form.TRL and not isinstance(value, Failure):
+            value = _scores_of_verl(code, form, value, scores)
         if isinstance(value, Failure):
             results.append(value)
             continue
-        if form is not Form.TRL:
-            value = _scores_of_verl(code, form, value, scores)
         scores.values = _checked_scores(code, value, size, form)
         results.append(scores)
     secrets = known_secrets()
@@ -178,11 +178,16 @@ def _redacted(scores: Scores, secrets: Secrets) -> Scores:
 
 def _scores_of_verl(code: UserCode, form: Form, returned: Any, scores: Scores) -> Any:
     """Returns the scores in what a function in verl's form returned, and logs the rest to `scores`."""
-    if form is Form.VERL:
-        return take_scores(code, [returned], **_loggers(scores, 1))
-    if isinstance(returned, list | tuple):
-        return take_scores(code, list(returned), **_loggers(scores, len(returned)))
-    return returned
+    results = [returned] if form is Form.VERL else returned
+    if not isinstance(results, list | tuple):
+        return returned
+    try:
+        return take_scores(code, list(results), **_loggers(scores, len(results)))
+    except PacelineError:
+        raise
+    except Exception as error:
+        # An entry that cannot be stored may come from one odd answer. It fails the call, as it does in `log_extra`.
+        return failure_of(code, error)
 
 
 def _checked_scores(code: UserCode, returned: Any, size: int, form: Form) -> list[float | None]:

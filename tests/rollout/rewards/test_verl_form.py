@@ -101,6 +101,14 @@ def test_numpys_scalars_are_numbers_and_text_is_only_saved():
     assert result.extra == {"acc": [True], "n": [3], "pred": ["7"]}
 
 
+def test_an_answer_whose_entries_cannot_be_stored_fails_its_own_call_and_does_not_stop_the_run():
+    def parsed(solution_str):
+        return {"score": 1, "pred": json.loads(solution_str)}
+
+    assert call(parsed, group_of('"a"')).values == [1]
+    assert "UnicodeEncodeError" in call(parsed, group_of(r'"\ud83d"')).raised
+
+
 def test_a_batch_function_gets_lists_and_may_mix_numbers_with_dicts():
     def batched(data_sources, solution_strs, ground_truths, extra_infos):
         assert (data_sources, ground_truths, extra_infos[1]["index"]) == (["lab/sums"] * 2, ["7", "7"], 3)
