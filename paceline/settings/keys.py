@@ -57,12 +57,13 @@ def _holds_text(kind: Any) -> bool:
 
 
 SETTINGS = dict(_fields(Config))
-TEXT_SETTINGS = {key for key, field in SETTINGS.items() if _holds_text(field.annotation)} | {"rewards.sources"}
 GROUPS = {key.partition(".")[0] for key in SETTINGS if "." in key}
 MAPPINGS = tuple(f"{key}." for key, field in SETTINGS.items() if isinstance(field.default, dict))
 """The prefixes of the settings that hold a mapping, under which a user may set any entry."""
 BY_NAME = "data.train", "data.eval", "data.weights", "rewards.sources"
 """These settings map names to values. In a key, all that follows one of them is a single name, even if it has dots."""
+TEXT_SETTINGS = {key for key, field in SETTINGS.items() if _holds_text(field.annotation)} | set(BY_NAME)
+"""YAML's numbers and truth values stay as they were typed in these settings, so a source may be called `no`."""
 
 
 def config_from(values: dict[str, Any]) -> Config:

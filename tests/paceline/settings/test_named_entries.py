@@ -33,6 +33,11 @@ def test_a_recipe_the_command_line_and_the_saved_settings_agree(load):
     assert config == load(recipe=as_yaml(config.model_dump()))
 
 
+def test_a_weight_names_its_source_as_it_was_typed(load):
+    config = load(recipe="model.name: m\ndata: {train: {no: a, 1.10: b}, weights: {no: 3, 1.10: 1e-1}}")
+    assert config.data.weights == {"no": 3, "1.10": 0.1} and config.data.weights.keys() == config.data.train.keys()
+
+
 def test_an_override_adds_removes_or_replaces(load):
     assert load("data.train.1.10=null", "data.train.code=*.csv").data.train == {"sums": ["a.jsonl"], "code": ["*.csv"]}
     assert load("data.eval.hard=d.jsonl").data.eval == {"sums": ["c.jsonl"], "hard": ["d.jsonl"]}
