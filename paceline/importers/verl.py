@@ -258,7 +258,9 @@ def _translate_evaluation(verl: Translation) -> None:
     verl.set("eval.every", every, "trainer.test_freq")
     if verl["data.val_max_samples"] > 0:
         verl.set("eval.prompts", verl["data.val_max_samples"], "data.val_max_samples")
-        verl.differences.append("Evaluation takes the first eval.prompts rows, where verl draws them at random.")
+        verl.differences.append(
+            "Evaluation takes the first eval.prompts rows of each data_source, where verl draws as many from them all."
+        )
     else:
         verl.set("eval.prompts", ALL_ROWS, "verl validates on every row")
     verl.set("eval.temperature", verl[VALIDATION + "temperature"], VALIDATION + "temperature")
