@@ -70,7 +70,7 @@ def copy_start(config: Config, model: ModelSource, run: epath.Path) -> None:
     """Gives the run its copy of the model's checkpoints, without the optimizer's moments, unless it has that copy."""
     assert config.model.weights
     copies = _within(run, model.saved)
-    start = Start(config.model.weights, copies, config.model.name, model.commits, model.weights)
+    start = Start(config.model.weights, copies, config.model.name, model.commits, _base_weights(model))
     folder, held = run / FOLDER, read_start(run)
     if held == start:
         return
@@ -84,6 +84,12 @@ def copy_start(config: Config, model: ModelSource, run: epath.Path) -> None:
                 _copy_weights(open_path(saved.folder), open_path(copy.folder))
             make_all_durable(folder)
         write_whole(folder / FILE, _START.dump_json(start, indent=2))
+
+
+def _base_weights(model: ModelSource) -> str | None:
+    """Returns the `model.weights` that lie beneath the checkpoints. They may be an adapter for `model.name`."""
+    adapters = (adapter.name for adapter in model.adapters if adapter.setting == "model.weights")
+    return model.weights or next(adapters, None)
 
 
 def _copy_weights(source: epath.Path, target: epath.Path) -> None:

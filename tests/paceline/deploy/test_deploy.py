@@ -1,6 +1,7 @@
 """`paceline manifests` from a user's folder: which files travel, and what is caught before the queue."""
 
 import subprocess
+import tarfile
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ from paceline.cli import app
 from policy.base.errors import PacelineError
 from tests.manifests import groups, mount_files, objects
 from tests.runs import BIN, free_port, toy_task
+from tests.storage import upload
 
 
 @pytest.fixture
@@ -166,6 +168,23 @@ def test_the_doctor_does_not_look_for_a_run_to_resume(command):
     with mock.patch("paceline.deploy.preflight.RunFolder", side_effect=PacelineError("Its settings differ.")):
         assert "Its settings differ." in run(command, FINE).stderr
         assert run(command, FINE, "--doctor").exit_code == 0
+
+
+def test_a_branchs_checkpoint_is_checked_where_the_pods_will_read_it(command, tiny, tmp_path, bucket):
+    with tarfile.open(Path(__file__).parents[2] / "released" / "format-2.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    here = tmp_path / "task" / "run"
+    there = upload(here, f"{bucket}/parent")
+
+    def branch(checkpoint):
+        return run(command, FINE, f"model.name={there}/model", f"model.weights={checkpoint}")
+
+    files, _ = objects(branch(f"{there}/checkpoints/2").stdout)
+    assert f"{there}/checkpoints/2" in files["data"]["paceline-recipe.yaml"]
+    assert "checkpoints/9 does not exist" in branch(f"{there}/checkpoints/9").stderr
+    assert "which the pods cannot see" in branch(here / "checkpoints" / "2").stderr
+    unseen = branch(tiny().parent / "only-on-the-claim" / "checkpoints" / "2")
+    assert unseen.exit_code == 0 and "model.weights cannot be checked from here" in unseen.stderr
 
 
 def test_a_folder_here_is_not_taken_for_the_volume(command, tiny):

@@ -118,6 +118,18 @@ def test_adapters_go_on_the_weights_that_the_parent_had_and_on_no_others(begin, 
         begin("e", f"model.weights={alone}")
 
 
+def test_an_adapter_that_the_parent_started_from_stays_in_a_resume_and_an_export(begin, tmp_path):
+    tuned = begin("tuned", *LORA)
+    step(tuned)
+    tuned.export(str(tmp_path / "export"))
+    settings = step(begin("a", *LORA, f"model.weights={tmp_path}/export/adapter")), *LORA
+    branch = begin("b", *settings)
+    step(branch)
+    exported = export_checkpoint(str(tmp_path / "b"), 1, None, [])
+    assert_trees_close(load_file(f"{exported}/model.safetensors"), tensors(branch), 0)
+    assert_trees_close(tensors(begin("b", *settings)), tensors(branch), 0)
+
+
 @pytest.mark.parametrize(("parent_in_bucket", "branch_in_bucket"), [(True, True), (True, False), (False, True)])
 def test_the_parent_and_the_branch_may_each_lie_in_a_bucket(begin, bucket, parent_in_bucket, branch_in_bucket):
     there = [f"output_dir={bucket}/runs"]
