@@ -5,6 +5,8 @@ measures that version, at any `rl.max_lag`. A step's rewards do so only at `rl.m
 """
 
 import asyncio
+import hashlib
+import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -18,11 +20,15 @@ from paceline.driver.saving import Saver
 from paceline.metrics.figures import finite, score_metrics
 from paceline.runs.best_model import Best, BestModel
 from paceline.runs.folder import RunFolder
+from paceline.runs.identity import BY_VALUE, settings_of
 from policy.base.episodes import Group
 from policy.base.errors import PacelineError
 from policy.base.metric_names import EVAL_PREFIX
 
 log = logging.getLogger("paceline")
+
+BEARS_ON_SCORES = "data.weights", "env.", "rewards.", "rollout."
+"""Of the settings that a resume compares, those that begin so change the score that the same weights get."""
 
 
 class BestKeeper:
@@ -42,7 +48,9 @@ class BestKeeper:
             return
         await self._change(BestModel.tidy)
         best = self._best = await asyncio.to_thread(self._folder.best.read)
-        if best and best.measured_with != self._measured_with and not best.version:
+        # A run that starts over measures the starting model again, and may do so with other settings, such as LoRA's.
+        starts_over = self._learner.version == 0
+        if best and best.version == 0 and (starts_over or best.measured_with != self._measured_with):
             await self._change(BestModel.remove)
             self._best = None
         elif best and best.version > self._learner.version:
@@ -100,6 +108,11 @@ def check_stored_best(inputs: Inputs, folder: RunFolder) -> None:
     metric = inputs.config.checkpoint.best
     if not metric:
         return
+    if foreign := folder.best.foreign_weights():
+        raise PacelineError(
+            f"{folder.best.path} holds {foreign[0]}, which checkpoint.best did not write, and which could be loaded in "
+            "place of the best version. Move that folder away."
+        )
     best = folder.best.read()
     if folder.best.is_damaged():
         log.warning(f"{folder.best.path} is damaged. The next version that is measured takes its place.")
@@ -138,16 +151,15 @@ def describe_best(folder: RunFolder) -> None:
 def _measured_with(inputs: Inputs) -> dict[str, Any]:
     config = inputs.config
     metric = config.checkpoint.best or ""
-    rewards = config.rewards.model_dump(mode="json")
     contents = {setting: digest for setting, digest in inputs.origin.contents.items() if setting != "teacher.name"}
-    settings: dict[str, Any] = {
-        "checkpoint.best": metric,
-        "rewards.weights": rewards["weights"],
-        "rewards.sources": rewards["sources"],
-        "rollout.max_new_tokens": config.rollout.max_new_tokens,
-    }
+    values = settings_of(config)
+    settings = {setting: values[setting] for setting in BY_VALUE if setting.startswith(BEARS_ON_SCORES)}
+    settings["checkpoint.best"] = metric
+    # The record is published with the model, and these arguments may name private servers.
+    kwargs = json.dumps(settings["rewards.kwargs"], sort_keys=True)
+    settings["rewards.kwargs"] = hashlib.sha256(kwargs.encode()).hexdigest()
     if metric.startswith(EVAL_PREFIX) and inputs.held_out:
-        del contents["data.train"]
+        del contents["data.train"], settings["data.weights"], settings["rollout.temperature"]
         settings |= {f"eval.{name}": value for name, value in config.eval if name != "every"}
         settings |= {
             "eval.prompts": len(inputs.held_out),

@@ -18,6 +18,7 @@ from policy.files.tensors import INDEX_FILE
 FOLDER = "best"
 STAGING = ".next-best"
 """The learner exports to a folder in here, and the driver moves the files on."""
+WEIGHTS_PREFIX = "model-version-"
 HEADER_LENGTH_BYTES = 8
 """A safetensors file begins with the length of its header."""
 
@@ -60,6 +61,11 @@ class BestModel:
             has_index = (self.path / INDEX_FILE).exists()
         return has_index and not self.read()
 
+    def foreign_weights(self) -> list[str]:
+        """Returns the names of the files of weights that something else has put in the folder."""
+        names = [name for name in file_sizes(self.path) if "/" not in name]
+        return [name for name in names if _holds_weights(name) and not name.startswith(WEIGHTS_PREFIX)]
+
     def staging_for(self, best: Best) -> epath.Path:
         return self._staging / best.label
 
@@ -68,7 +74,8 @@ class BestModel:
         staged = self.staging_for(best)
         make_all_durable(staged)
         # LoRA's adapter, in a subfolder, is moved only after the index.
-        names = [name for name in file_sizes(staged) if "/" not in name and name != INDEX_FILE]
+        files = file_sizes(staged)
+        names = [name for name in files if "/" not in name and name != INDEX_FILE]
         weights = [name for name in names if _holds_weights(name)]
         for name in names:
             if name not in weights:
@@ -82,6 +89,7 @@ class BestModel:
             file_of |= dict.fromkeys(sizes, new_name)
             total_size += sum(sizes.values())
             move_file(staged / name, self.path / new_name)
+        self._set_aside([name for name in files if "/" in name])
         make_durable(self.path, self.path.parent)
 
         index = {"metadata": asdict(best) | {"total_size": total_size}, "weight_map": file_of}
@@ -101,7 +109,7 @@ class BestModel:
         if index or not (self.path / INDEX_FILE).exists():
             listed = set(index.weight_map.values()) if index else set()
             for name in file_sizes(self.path):
-                if name.startswith("model-version-") and _holds_weights(name) and name not in listed:
+                if name.startswith(WEIGHTS_PREFIX) and _holds_weights(name) and name not in listed:
                     (self.path / name).unlink()
         if self._staging.exists():
             self._staging.rmtree()
@@ -109,6 +117,17 @@ class BestModel:
     def remove(self) -> None:
         (self.path / INDEX_FILE).unlink()
         self.path.rmtree()
+
+    def _set_aside(self, names: list[str]) -> None:
+        """Takes the adapter's files out while the index changes, so that they never lie beside another version's.
+
+        They go back to their own version's staging folder, from which `tidy` restores them if the index has stayed.
+        """
+        index = self._read_index()
+        for name in names:
+            if index and (self.path / name).exists():
+                move_file(self.path / name, self.staging_for(index.metadata) / name)
+                make_durable((self.path / name).parent)
 
     def _read_index(self) -> _Index | None:
         try:

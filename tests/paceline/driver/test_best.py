@@ -139,10 +139,32 @@ def test_a_resume_whose_scores_cannot_be_compared_with_the_best_is_refused(simul
         config = load_config(str(simulation.folder / "config.yaml"), *changes)
         check_stored_best(load_inputs(config), RunFolder(config))
 
-    check("eval.every=5", "steps=9")
-    for change in ("eval.prompts=3", "eval.temperature=0.5", "checkpoint.best=reward/mean"):
+    check("eval.every=5", "steps=9", "rollout.temperature=0.5")
+    for change in ("eval.prompts=3", "eval.temperature=0.5", "checkpoint.best=reward/mean", "rollout.stop_strings=END"):
         with pytest.raises(PacelineError, match=f"holds version 1, .* another {change.partition('=')[0]}"):
             check(change)
+
+    # transformers would load this file, and not those that the index lists.
+    (simulation.folder / "best" / "model.safetensors").touch()
+    with pytest.raises(PacelineError, match=r"holds model\.safetensors, which checkpoint\.best did not write"):
+        check()
+
+
+def test_a_run_that_starts_over_keeps_nothing_of_its_earlier_starting_model(simulation):
+    class OutOfMemory(Exporting):
+        async def export(self, folder):
+            await super().export(folder)
+            Path(folder, "adapter").mkdir()
+            Path(folder, "adapter", "adapter_config.json").touch()
+
+        async def learn(self, groups):
+            raise PacelineError("There is no memory.")
+
+    with pytest.raises(PacelineError, match="no memory"):
+        simulation.run(*EVALUATED, "steps=1", "model.lora_rank=4", scorer=scoring(0.75), learner=OutOfMemory)
+    assert (simulation.folder / "best" / "adapter").exists()
+    simulation.run(*EVALUATED, "steps=1", scorer=scoring(0.25, 0.5), learner=Exporting)
+    assert best_of(simulation).version == 1 and not (simulation.folder / "best" / "adapter").exists()
 
 
 @pytest.mark.parametrize(

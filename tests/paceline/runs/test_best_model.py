@@ -66,15 +66,17 @@ def test_a_kill_after_any_write_leaves_a_whole_version_and_a_resume_tidies_up(
         version = best.read().version
         held.append(version)
         assert_holds(best, models[version])
+        adapter = best.path / "adapter" / "adapter_model.safetensors"
+        assert not adapter.exists() or adapter.read_text() == str(version)
 
         best.tidy()
-        assert (best.path / "adapter" / "adapter_model.safetensors").read_text() == str(version)
+        assert adapter.read_text() == str(version)
         files = list(file_sizes(best.path.parent))
         assert all(name.startswith("best/") for name in files)
         assert sum("model-version-" in name for name in files) == version, "Version 2 has two files of weights."
         if not was_killed:
             break
-    assert held == [1, 1, 1, 1, 2, 2, 2]
+    assert held == [1, 1, 1, 1, 1, 2, 2, 2]
     assert find_model(str(best.path)).tensors().keys() == models[2].state_dict().keys()
 
 
