@@ -26,15 +26,15 @@ def evaluate(arguments: list[str], step: int | None) -> Metrics:
         raise PacelineError("--step chooses among a run's checkpoints. Name the run's folder first, or leave it out.")
     if not config.evaluates:
         raise PacelineError("There are no rows to evaluate on. Set data.eval, and leave eval.prompts above 0.")
-    if config.teacher.name and not (config.rewards.functions or config.env.factory):
-        raise PacelineError(
-            "An evaluation starts no teacher, and there is no reward to measure. Set rewards.functions."
-        )
     version = run.checkpoint(step) if run else 0
     log.info(f"Evaluating step {version} of {run.path}" if run else f"Evaluating {config.model.name}")
     # The training rows are not read, and so cannot be counted.
     config = config.model_copy(update={"epochs": None})
     inputs = load_inputs(config, run.revision_for(config) if run else None, training=False, run=run and run.path)
+    if not (config.rewards.functions or inputs.scorer_setup.given_by_environment):
+        raise PacelineError(
+            "An evaluation starts no teacher, and there is no reward to measure. Set rewards.functions."
+        )
     if run:
         inputs = replace(inputs, model=model_as_trained(inputs.model, run.record))
     workload = workload_for(config, inputs.model.architecture, inputs.longest_prompt)

@@ -133,7 +133,7 @@ async def _describe(processes: EpisodeProcesses, timeout_s: float) -> Kinds:
 def _check_rewards(config: Config, kinds: Kinds) -> None:
     own = [kind.reward_name for kind in kinds.values() if kind.reward_name]
     names = config.rewards.names
-    if not names and len(own) < len(kinds):
+    if not (names or config.teacher.name) and len(own) < len(kinds):
         raise PacelineError(
             "The run has no reward. Give the environment a method get_reward, or name a function in rewards.functions."
         )
@@ -141,7 +141,8 @@ def _check_rewards(config: Config, kinds: Kinds) -> None:
         raise PacelineError(f"An environment and a reward function are both named {min(twice)}. Rename one.")
     if unknown := [name for name in config.rewards.chosen_correctness if name not in (*names, *own)]:
         choices = " or ".join(dict.fromkeys(names + own))
-        raise PacelineError(f"rewards.correctness={unknown[0]} names no reward. Use {choices}.")
+        advice = f"Use {choices}" if choices else "Add it to rewards.functions, with rewards.weights=0"
+        raise PacelineError(f"rewards.correctness={unknown[0]} names no reward. {advice}.")
 
 
 def _announce(kinds: Kinds) -> None:

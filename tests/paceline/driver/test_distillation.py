@@ -110,6 +110,12 @@ def test_with_a_teacher_a_source_needs_no_reward(task, tmp_path):
         load_inputs(load_config(*settings, *sources, "rewards.sources.digits=rows", "teacher.name=null"))
 
 
+def test_with_a_teacher_an_environment_needs_no_reward(task, tmp_path):
+    (tmp_path / "world.py").write_text("class World:\n    def reset(self, **row): return 'Go.'")
+    settings = *task, f"env.factory={tmp_path}/world.py:World", "rewards.functions=[]", "data.max_prompt_tokens=40"
+    assert load_inputs(load_config(*settings)).environment_setup
+
+
 def test_a_teacher_may_lie_in_a_bucket(task, teacher, bucket):
     upload(teacher, f"{bucket}/teacher")
     inputs = load_inputs(load_config(*task, f"teacher.name={bucket}/teacher"))

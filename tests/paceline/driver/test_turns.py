@@ -12,8 +12,12 @@ from tests.tiny import assert_trees_close
 def test_with_a_deterministic_environment_a_resumed_run_equals_an_unbroken_one(ray_head, tool_caller, tmp_path):
     # There are four times as many episodes as slots, so histories leave the engine and come back.
     task = *lookup_task(tmp_path, tool_caller), "rollout.concurrent_episodes=4", "eval.temperature=1", "eval.every=2"
+    task = *task, f"teacher.name={tool_caller}"
     unbroken = ray_head.train(*task, "steps=4", "run_name=unbroken")
     assert all(row["turns"] > 2 and row["grad_norm"] > 0 for row in unbroken.metrics[1:])
+    # The teacher is the starting model, so at first it agrees with every sampled token, on both sides of a reply.
+    for episode in episodes(unbroken.folder, "episodes/1"):
+        assert episode["teacher_logprobs"] == pytest.approx(episode["logprobs"], abs=1e-4)
 
     ray_head.train(*task, "steps=2")
     resumed = ray_head.train(*task, "steps=4", "cluster.environments=2", "cluster.placement=fused")
