@@ -96,6 +96,8 @@ class Pool[Actor: Worker]:
                 if actor.has_been_ready:
                     self._budget.clear(work)
             self.actors[index] = self._launcher.launch(self.role, index, seat)
+            # The seat may have been given notice while the fault was being charged.
+            self.actors[index].is_leaving = actor.is_leaving
 
     async def _start(self, actor: SupervisedActor[Any], seat: Seat) -> None:
         began = now()

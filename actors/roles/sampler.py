@@ -67,7 +67,8 @@ class SamplerActor(OnDevices):
             if self._waiting:
                 await asyncio.wrap_future(tensor)
         swap_s = await self._run_watched(self._swap, snapshot)
-        fetched = [chunk.result() for _, chunks in arrivals for chunk in chunks]
+        # No tensor has waited for the empty chunk of a rank that holds only copies of other ranks' shards.
+        fetched = [await asyncio.wrap_future(chunk) for _, chunks in arrivals for chunk in chunks]
         return Loaded(sum(piece.nbytes for chunk in fetched for piece in chunk), swap_s)
 
     def _swap(self, snapshot: "Snapshot") -> float:

@@ -144,6 +144,30 @@ def test_a_sampler_that_is_lost_while_it_leaves_is_not_replaced(simulation, caps
     assert_each_step_has_its_own_tickets(simulation.folder, 3, max_lag=0, prompts=3)
 
 
+def test_a_sampler_that_is_given_notice_while_its_fault_is_looked_into_still_leaves(simulation):
+    class ReplacementsArePreempted(Sampler):
+        answer_s = 20
+
+        async def start(self, setup, serial):
+            if self.index in (3, 4, 5):
+                self.die(with_its_node=True)
+            await super().start(setup, serial)
+
+    async def scale_during_the_probe(nodes):
+        """Nodes are probed after the third failed start. The last seat is still at work then."""
+        simulation.ask(samplers=1)
+        return True
+
+    async def preempt_the_middle_seat():
+        await asyncio.sleep(5)
+        simulation.runtime.alive(Sampler)[1].die(with_its_node=True)
+
+    simulation.runtime.any_is_gone = scale_during_the_probe
+    settings = "steps=2", "cluster.samplers=3", "rl.prompts_per_step=3"
+    simulation.run(*settings, sampler=ReplacementsArePreempted, beside=preempt_the_middle_seat)
+    assert simulation.steps[-1]["samplers"] == 1
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_no_ticket_is_lost_or_trained_twice_whichever_actors_are_preempted(simulation, seed):
     draw = random.Random(seed)

@@ -1,7 +1,15 @@
 import asyncio
 import threading
 
+import jax
+import msgpack
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+
 from actors.roles.sampler import SamplerActor
+from actors.roles.sync import SnapshotPart
+from policy.snapshot import DeviceSnapshot
+from tests.transfer import cut
 
 
 class Endless:
@@ -33,3 +41,32 @@ def test_the_engine_steps_without_the_event_loop_and_yet_takes_orders_and_weight
         return await asyncio.gather(first, actor.sample("b"), actor._run(actor._sampler.load, None))
 
     assert asyncio.run(main()) == ["group a", "group b", None]
+
+
+def test_a_busy_sampler_generates_until_its_weights_are_here_and_a_late_empty_chunk_does_not_freeze_it():
+    manifest, (chunk,) = cut(DeviceSnapshot(1, {"x": jax.device_put(np.ones(8, np.float32))}, {"x": 0}))
+    # The second rank holds only a copy of the first one's shard, and so lists no piece.
+    of_copies = msgpack.unpackb(manifest)
+    of_copies["tensors"]["x"]["pieces"] = []
+
+    async def main():
+        actor = SamplerActor()
+        actor._sampler = Endless()
+        actor._sampler.shardings = {"x": SingleDeviceSharding(jax.devices()[0])}
+        full, empty = asyncio.Future(), asyncio.Future()
+        sampling = asyncio.gather(actor.sample("a"), actor.sample("b"))
+        parts = [SnapshotPart(manifest, [full]), SnapshotPart(msgpack.packb(of_copies), [empty])]
+        loading = asyncio.create_task(actor.load(parts))
+        while actor._snapshot is None:
+            await asyncio.sleep(0.001)
+        steps = actor._sampler.steps
+        while actor._sampler.steps < steps + 100 and not actor._sampler.loaded:
+            await asyncio.sleep(0.001)
+        assert not actor._sampler.loaded
+
+        full.set_result(chunk)
+        assert await sampling == ["group a", "group b"]
+        empty.set_result([])
+        return await loading
+
+    assert asyncio.run(main()).fetched_bytes == 8 * 4

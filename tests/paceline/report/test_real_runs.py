@@ -67,7 +67,8 @@ def runs(ray_head, tiny, tmp_path_factory):
         f"rewards.functions={folder / 'rewards.py'}:correct,{folder / 'rewards.py'}:style",
         f"output_dir={folder}",
         *"rewards.correctness=correct rewards.timeout_s=600 cluster.accelerator=cpu checkpoint.every=0".split(),
-        *"rollout.max_new_tokens=8 rl.group_size=4".split(),
+        # With the same sizes, the second run finds all its programs compiled.
+        *"rollout.max_new_tokens=8 rollout.concurrent_episodes=16 rl.group_size=4".split(),
     ]
 
     unnamed = [f"data.train={folder}/train.jsonl", f"data.eval={folder}/test.jsonl"]
