@@ -6,7 +6,7 @@ The arrays have round sizes that belong to no model, and nothing here runs pacel
 import json
 import time
 from collections.abc import Callable
-from statistics import fmean
+from statistics import fmean, median
 
 import jax
 import jax.numpy as jnp
