@@ -14,6 +14,7 @@ from learner.loss import k3, policy_loss, ratios, sampler_weight
 from learner.objective import Objective
 from learner.packing import MicroBatch
 from learner.replay import Load, count_load
+from learner.setup import keeps_logits
 from policy.attention import RowShape, packed_attention, packed_lineage
 from policy.base.config import Dtype, Lora
 from policy.base.routing import Choices
@@ -84,6 +85,7 @@ def target_logprobs(program: Program, weights: Weights, batch: MicroBatch) -> tu
         batch.tokens, batch.positions, attend, remat=program.remat, routing=routing, is_real=is_real, recur=recur
     )
     targets = batch.targets
+    platform = program.mesh.devices.flat[0].platform
     logprobs = token_logprobs(
         jnp.take_along_axis(hidden, targets.source[..., None], axis=1),
         decoder.head,
@@ -92,7 +94,8 @@ def target_logprobs(program: Program, weights: Weights, batch: MicroBatch) -> tu
         mesh=program.mesh,
         temperature=program.temperature,
         logit_cap=program.arch.logit_cap,
-        chunk=CPU_HEAD_CHUNK if is_on_cpu(program.mesh) else ACCELERATOR_HEAD_CHUNK,
+        chunk=CPU_HEAD_CHUNK if platform == "cpu" else ACCELERATOR_HEAD_CHUNK,
+        keeps_logits=keeps_logits(program.arch, platform, program.rows_per_shard * program.shape.tokens),
     )
     experts = program.arch.experts
     load = count_load(routed, experts.count, program.mesh) if experts else None

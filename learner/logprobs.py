@@ -1,10 +1,10 @@
-"""Computes the log-probabilities of chosen tokens, without ever holding the logits of a whole row.
+"""Computes the log-probabilities of chosen tokens, without having to hold the logits of a whole row.
 
 Both passes walk over the row in chunks, and stop after the last real target. The backward pass
-computes each chunk's logits again.
+computes each chunk's logits again, unless the forward pass was told to keep them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -18,7 +18,7 @@ from policy.products import einsum
 from policy.sharding import constrain, row_shards
 
 type Head = Float[Array, "vocab hidden"]
-type Residuals = tuple[Hidden, Head, jax.Array, jax.Array, jax.Array]
+type Residuals = tuple[Hidden, Head, jax.Array, jax.Array, jax.Array, jax.Array | None]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class _Static:
     temperature: float
     chunk: int
     logit_cap: float | None
+    keeps_logits: bool
 
 
 def token_logprobs(
@@ -39,6 +40,7 @@ def token_logprobs(
     temperature: float,
     chunk: int,
     logit_cap: float | None = None,
+    keeps_logits: bool = False,
 ) -> Float[Array, "rows tokens"]:
     """Returns log softmax(hidden · head / temperature) at `tokens`. Only the first `count` of a row are valid."""
     width = tokens.shape[1]
@@ -48,38 +50,46 @@ def token_logprobs(
     hidden = jnp.pad(hidden, (*padding, (0, 0)))
     tokens = jnp.pad(tokens, padding)
     chunks = (count + chunk - 1) // chunk
-    return _logprobs(_Static(mesh, temperature, chunk, logit_cap), hidden, head, tokens, chunks)[:, :width]
+    static = _Static(mesh, temperature, chunk, logit_cap, keeps_logits)
+    return _logprobs(static, hidden, head, tokens, chunks)[:, :width]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _logprobs(static: _Static, hidden: Hidden, head: Head, tokens: jax.Array, chunks: jax.Array) -> jax.Array:
-    return _forward(static, hidden, head, tokens, chunks)[0]
+    # This runs only where no backward pass follows.
+    return _forward(replace(static, keeps_logits=False), hidden, head, tokens, chunks)[0]
 
 
 def _forward(
     static: _Static, hidden: Hidden, head: Head, tokens: jax.Array, chunks: jax.Array
 ) -> tuple[jax.Array, Residuals]:
-    def one_chunk(i: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        logits, chosen = _logits(static, i, hidden, head, tokens)
-        picked = jnp.where(chosen, logits, 0).sum(-1)
+    type Results = tuple[jax.Array, jax.Array, jax.Array | None]
+
+    def one_chunk(i: jax.Array, results: Results) -> Results:
+        logprobs, normalisers, kept = results
+        logits = _logits(static, i, hidden, head)
+        picked = jnp.where(_chosen(static, i, tokens, head), logits, 0).sum(-1)
         normaliser = jax.nn.logsumexp(logits, axis=-1)
-        return _put(static, i, results[0], picked - normaliser), _put(static, i, results[1], normaliser)
+        if kept is not None:
+            kept = _put(static, i, kept, logits)
+        return _put(static, i, logprobs, picked - normaliser), _put(static, i, normalisers, normaliser), kept
 
     zeros = jnp.zeros(tokens.shape, jnp.float32)
-    logprobs, normalisers = jax.lax.fori_loop(0, chunks, one_chunk, (zeros, zeros))
-    return logprobs, (hidden, head, tokens, chunks, normalisers)
+    kept = jnp.zeros((*tokens.shape, len(head)), jnp.float32) if static.keeps_logits else None
+    logprobs, normalisers, kept = jax.lax.fori_loop(0, chunks, one_chunk, (zeros, zeros, kept))
+    return logprobs, (hidden, head, tokens, chunks, normalisers, kept)
 
 
 def _backward(static: _Static, residuals: Residuals, cotangent: jax.Array) -> tuple[Hidden, Head, None, None]:
-    hidden, head, tokens, chunks, normalisers = residuals
+    hidden, head, tokens, chunks, normalisers, kept = residuals
     shards = row_shards(static.mesh)
 
     def join_rows(x: jax.Array) -> jax.Array:
         return x.reshape(shards, -1, x.shape[-1])
 
     def one_chunk(i: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        logits, chosen = _logits(static, i, hidden, head, tokens)
-        slope = chosen - jnp.exp(logits - _get(static, i, normalisers)[..., None])
+        logits = _logits(static, i, hidden, head) if kept is None else _get(static, i, kept)
+        slope = _chosen(static, i, tokens, head) - jnp.exp(logits - _get(static, i, normalisers)[..., None])
         if static.logit_cap:
             # The derivative of tanh is 1 - tanh².
             slope *= 1 - jnp.square(logits * static.temperature / static.logit_cap)
@@ -99,14 +109,16 @@ def _backward(static: _Static, residuals: Residuals, cotangent: jax.Array) -> tu
 _logprobs.defvjp(_forward, _backward)
 
 
-def _logits(
-    static: _Static, i: jax.Array, hidden: Hidden, head: Head, tokens: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the logits of chunk `i`, and a one-hot mask of its chosen tokens."""
+def _logits(static: _Static, i: jax.Array, hidden: Hidden, head: Head) -> jax.Array:
+    """Returns the logits of chunk `i`."""
     logits = einsum("rtd,vd->rtv", _get(static, i, hidden), head, jnp.float32)
     logits = cap_logits(logits, static.logit_cap) / static.temperature
-    chosen = _get(static, i, tokens)[..., None] == jnp.arange(len(head))
-    return constrain(logits, static.mesh, "rows", None, "vocab"), chosen
+    return constrain(logits, static.mesh, "rows", None, "vocab")
+
+
+def _chosen(static: _Static, i: jax.Array, tokens: jax.Array, head: Head) -> jax.Array:
+    """Returns a one-hot mask of the chosen tokens of chunk `i`."""
+    return _get(static, i, tokens)[..., None] == jnp.arange(len(head))
 
 
 def _get(static: _Static, i: jax.Array, x: jax.Array) -> jax.Array:

@@ -22,6 +22,14 @@ def rows_per_shard(arch: Architecture, platform: str, micro_batch_tokens: int, l
     return max(1, micro_batch_tokens // max(CPU_ROW_TOKENS, longest_episode))
 
 
+def keeps_logits(arch: Architecture, platform: str, micro_batch_tokens: int) -> bool:
+    """Returns whether the learner keeps a micro-batch's logits for the backward pass, in place of computing them again.
+
+    A CPU has more memory to spare than arithmetic. It keeps them if they are no larger than the output head itself.
+    """
+    return platform == "cpu" and micro_batch_tokens <= arch.hidden
+
+
 @dataclass(frozen=True)
 class LearnerSetup:
     """The fields from `steps` on are for training. Evaluation and the export leave them out."""

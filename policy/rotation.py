@@ -18,8 +18,9 @@ def rotation(rope: Rope, head_size: int, positions: Int[Array, "rows tokens"]) -
     angles = positions[..., None, None].astype(jnp.float32) * _frequencies(rope, int(head_size * rope.head_share))
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     if isinstance(rope.scaling, YarnScaling):
-        return cos * rope.scaling.amplitude, sin * rope.scaling.amplitude
-    return cos, sin
+        cos, sin = cos * rope.scaling.amplitude, sin * rope.scaling.amplitude
+    # XLA would otherwise compute both again for every head of every layer that is not scanned.
+    return jax.lax.optimization_barrier((cos, sin))
 
 
 def rotate(x: Heads, by: Rotation, factor: jax.Array | float | None = None) -> Heads:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from cluster.chips import Platform
+from learner.setup import keeps_logits
 from policy.base.config import Dtype, Lora
 from policy.cudnn import fits_cudnn
 from policy.families.architecture import Architecture
@@ -124,10 +125,11 @@ def learner_memory(
         not_yet_added = trained_in_layers * _layers_in_patterns(arch) // arch.layers
     layer_gradients = not_yet_added * MASTER_BYTES
     logits = min(tokens, rows * LOGIT_CHUNK_TOKENS[platform]) * arch.vocab // tensor
+    kept_logits = tokens * arch.vocab // tensor if keeps_logits(arch, platform, tokens) else 0
     at_head = (
         head * size
         + trained_head * MASTER_BYTES
-        + LEARNER_LOGIT_BUFFERS * FLOAT32_BYTES * logits
+        + FLOAT32_BYTES * (LEARNER_LOGIT_BUFFERS * logits + kept_logits)
         + not_yet_added * (MASTER_BYTES - size)
     )
     gathered = GATHERED_WEIGHT_BUFFERS[platform] * size * (trained_head + gathered_layer)

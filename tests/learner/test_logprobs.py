@@ -9,9 +9,9 @@ from learner.logprobs import token_logprobs
 from policy.sharding import make_mesh
 
 
-def chunked(hidden, head, tokens, count, chunk, temperature=0.5):
+def chunked(hidden, head, tokens, count, chunk, **options):
     mesh = make_mesh(jax.devices()[:1], 1)
-    return token_logprobs(hidden, head, tokens, count, mesh=mesh, temperature=temperature, chunk=chunk)
+    return token_logprobs(hidden, head, tokens, count, mesh=mesh, temperature=0.5, chunk=chunk, **options)
 
 
 def test_logits_are_divided_by_the_temperature():
@@ -19,20 +19,27 @@ def test_logits_are_divided_by_the_temperature():
     assert logprob.item() == pytest.approx(-0.01815, abs=1e-5)
 
 
-@pytest.mark.parametrize(("chunk", "count"), [(4, 10), (3, 7), (64, 10)])
-def test_values_and_gradients_equal_the_plain_ones(chunk, count):
+@pytest.mark.parametrize("keeps_logits", [False, True])
+@pytest.mark.parametrize(("chunk", "count", "cap"), [(4, 10, None), (3, 7, None), (64, 10, None), (3, 5, 1.5)])
+def test_values_and_gradients_equal_the_plain_ones(chunk, count, cap, keeps_logits):
     rng = np.random.default_rng(0)
     hidden, head = rng.normal(size=(2, 10, 8)).astype("f4") / 2, rng.normal(size=(50, 8)).astype("f4") / 2
     tokens, probe = rng.integers(0, 50, (2, 10)), rng.normal(size=(2, count)).astype("f4")
 
     def plain(hidden, head):
-        return jnp.take_along_axis(jax.nn.log_softmax(hidden @ head.T / 0.5), tokens[..., None], -1)[..., 0]
+        logits = hidden @ head.T
+        if cap:
+            logits = cap * jnp.tanh(logits / cap)
+        return jnp.take_along_axis(jax.nn.log_softmax(logits / 0.5), tokens[..., None], -1)[..., 0]
+
+    def in_chunks(hidden, head):
+        return chunked(hidden, head, tokens, count, chunk, logit_cap=cap, keeps_logits=keeps_logits)
 
     def measure(function):
         values, backward = jax.vjp(lambda *a: function(*a)[:, :count], hidden, head)
         return values, backward(probe)
 
-    actual = jax.jit(lambda: measure(lambda *a: chunked(*a, tokens, count, chunk)))()
+    actual = jax.jit(lambda: measure(in_chunks))()
     expected = jax.jit(lambda: measure(plain))()
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), actual, expected)
 
@@ -48,3 +55,12 @@ def test_compiled_memory_follows_the_chunk_and_not_the_row():
 
     all_logits = 8 * 4096 * 151_936 * 4
     assert 2 * temporaries(32) < temporaries(128) < all_logits / 8
+
+
+@pytest.mark.parametrize(("keeps_logits", "products"), [(False, 4), (True, 3)])
+def test_kept_logits_spare_the_backward_pass_a_product(keeps_logits, products):
+    def total(hidden, head):
+        return chunked(hidden, head, jnp.zeros((1, 8), int), 8, 4, keeps_logits=keeps_logits).sum()
+
+    program = jax.make_jaxpr(jax.grad(total, (0, 1)))(jnp.ones((1, 8, 2)), jnp.ones((5, 2)))
+    assert str(program).count("dot_general") == products

@@ -21,7 +21,7 @@ from cluster.plan.timing.device import learner_device
 from cluster.plan.timing.rows import rows_of_update
 from cluster.plan.timing.sampling import SUMS_PER_LAYER
 from cluster.plan.workload import Workload
-from learner.setup import rows_per_shard
+from learner.setup import keeps_logits, rows_per_shard
 from policy.flops import head_flops, layer_flops
 from policy.parameters import elements
 
@@ -153,8 +153,10 @@ class LearningTime:
         return gathering + self._head_chunks * self._chunk_of_logits()
 
     def _head_backward(self) -> float:
-        """The backward pass computes each chunk's logits again, and then the gradient of its hidden states."""
-        chunk = self._chunk_of_logits() + self._head_product()
+        """The backward pass computes each chunk's logits again, unless it kept them, and then their gradients."""
+        chunk = self._chunk_of_logits()
+        if not keeps_logits(self._arch, self._plan.chip.platform, self._rows_at_once * self._row_tokens):
+            chunk += self._head_product()
         if self._lora:
             return self._head_chunks * chunk
         gradient = self._head_elements * FLOAT32_BYTES
