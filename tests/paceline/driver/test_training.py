@@ -146,10 +146,12 @@ def test_a_run_that_failed_and_was_resumed_equals_an_unbroken_one(ray_head, task
     assert_trees_close(weights(resumed.folder), weights(unbroken.folder), 0)
     for name in [*(f"episodes/{step}" for step in range(1, 6)), "eval/0", "eval/2", "eval/4", "eval/5"]:
         assert episodes(resumed.folder, name) == episodes(unbroken.folder, name)
-    untimed = [
-        [{k: v for k, v in row.items() if "time/" not in k} for row in run.metrics] for run in (resumed, unbroken)
+    # The bytes of a sync depend on the placement, as the times do.
+    learned = [
+        [{k: v for k, v in row.items() if not k.startswith(("time/", "sync/"))} for row in run.metrics]
+        for run in (resumed, unbroken)
     ]
-    assert untimed[0] == untimed[1]
+    assert learned[0] == learned[1]
     assert resumed.metrics[3]["kl"] > 0
 
     monkeypatch.setattr("paceline.driver.launch.connect", None)

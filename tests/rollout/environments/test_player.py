@@ -81,7 +81,9 @@ class Table:
         self.runner = asyncio.Runner()
         self.player = Player(self.setup)
         elsewhere = tuple(names_given_here(self.setup))
-        self.scorer = Scorer(ScorerSetup(rewards, tokenizer, 10, 999, None, self.functions, False, elsewhere))
+        self.scorer = Scorer(
+            ScorerSetup(rewards, tokenizer, 10, 999, functions=self.functions, given_by_environment=elsewhere)
+        )
 
     def play(self, *scripts, world="desk", budget=1000, ticket=0, env=None, content=QUESTION, sources=None, **columns):
         self.sampler = Scripted(*scripts)
