@@ -12,6 +12,7 @@ from paceline import PacelineError, load_config
 from paceline.commands.eval import evaluate
 from paceline.driver.inputs import load_inputs
 from paceline.runs.identity import changed_contents, changed_settings, settings_of
+from tests.agents import lookup_task
 from tests.runs import episodes, toy_task
 from tests.storage import upload
 from tests.tiny import VOCAB, reference_logprobs, reference_model
@@ -149,3 +150,14 @@ def test_it_learns_from_another_family_with_no_reward_and_groups_of_one(ray_head
     printed = capsys.readouterr().out
     assert "teacher on devices 1-2" in printed and "step 20/20  teacher_kl" in printed
     assert not re.search("nothing was scored|reward variance|the report failed", printed)
+
+
+@pytest.mark.vllm
+def test_a_teacher_that_is_the_student_gives_vllms_logprobs_on_every_turn(ray_head, tool_caller, tmp_path):
+    task = *lookup_task(tmp_path, tool_caller), f"teacher.name={tool_caller}", "model.lora_rank=4"
+    sizes = "steps=2", "rl.max_lag=1", "eval.prompts=0"
+    result = ray_head.train(*task, *sizes, "rollout.engine=vllm", patches="vllm_on_cpu")
+    first_step = episodes(result.folder, "episodes/1")
+    assert max(len(episode["segments"]) for episode in first_step) > 1
+    for episode in first_step:
+        assert episode["teacher_logprobs"] == pytest.approx(episode["logprobs"], abs=1e-3)
