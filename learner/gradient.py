@@ -14,7 +14,7 @@ from learner.loss import k3, policy_loss, ratios, sampler_weight
 from learner.objective import Objective
 from learner.packing import MicroBatch
 from learner.replay import Load, count_load
-from learner.setup import keeps_logits
+from learner.setup import head_chunk, keeps_logits
 from policy.attention import RowShape, packed_attention, packed_lineage
 from policy.base.config import Dtype, Lora
 from policy.base.routing import Choices
@@ -26,11 +26,6 @@ from policy.parameters import trained
 from policy.sharding import constrain, is_on_cpu, row_shards, stacked_shardings
 
 type Loss[T] = Callable[[Weights], tuple[jax.Array, T]]
-
-# The output head takes this many tokens of a row at once. Accelerators need large products to stay busy, while a CPU
-# gains more from skipping padding.
-CPU_HEAD_CHUNK = 64
-ACCELERATOR_HEAD_CHUNK = 1024
 
 
 @dataclass(frozen=True)
@@ -94,7 +89,7 @@ def target_logprobs(program: Program, weights: Weights, batch: MicroBatch) -> tu
         mesh=program.mesh,
         temperature=program.temperature,
         logit_cap=program.arch.logit_cap,
-        chunk=CPU_HEAD_CHUNK if platform == "cpu" else ACCELERATOR_HEAD_CHUNK,
+        chunk=head_chunk(platform),
         keeps_logits=keeps_logits(program.arch, platform, program.rows_per_shard * program.shape.tokens),
     )
     experts = program.arch.experts

@@ -10,6 +10,8 @@ from policy.files.source import ModelSource
 
 CPU_ROW_TOKENS = 256
 """The usual length of a row on a CPU. Attention is dense there, so rows must be short."""
+CPU_HEAD_CHUNK = 64
+ACCELERATOR_HEAD_CHUNK = 1024
 
 
 def rows_per_shard(arch: Architecture, platform: str, micro_batch_tokens: int, longest_episode: int) -> int:
@@ -20,6 +22,14 @@ def rows_per_shard(arch: Architecture, platform: str, micro_batch_tokens: int, l
     if platform != "cpu" or not arch.experts:
         return 1
     return max(1, micro_batch_tokens // max(CPU_ROW_TOKENS, longest_episode))
+
+
+def head_chunk(platform: str) -> int:
+    """Returns the number of a row's tokens for which the output head computes logits at once.
+
+    Accelerators need large products to stay busy, while a CPU gains more from skipping padding.
+    """
+    return CPU_HEAD_CHUNK if platform == "cpu" else ACCELERATOR_HEAD_CHUNK
 
 
 def keeps_logits(arch: Architecture, platform: str, micro_batch_tokens: int) -> bool:

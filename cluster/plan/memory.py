@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from cluster.chips import Platform
-from learner.setup import keeps_logits
+from learner.setup import head_chunk, keeps_logits
 from policy.base.config import Dtype, Lora
 from policy.cudnn import fits_cudnn
 from policy.families.architecture import Architecture
@@ -26,8 +26,6 @@ ADAM_MOMENTS = 2
 
 ATTENTION_SPREAD = {"cpu": 1, "tpu": 1, "gpu": 4}
 """How many times as long as a packed row the learner's attention works on, because it repeats each prompt."""
-LOGIT_CHUNK_TOKENS = {"cpu": 64, "tpu": 1024, "gpu": 1024}
-"""The number of tokens for which the learner's output head computes logits at once."""
 
 # These count the buffers of each kind that are alive at a program's peak. Those for the learner on a TPU were fitted to
 # the compiler's figures.
@@ -124,7 +122,7 @@ def learner_memory(
         # A layer adds its gradient to the step's sum at once, unless it is in a pattern, whose stacks are reshaped.
         not_yet_added = trained_in_layers * _layers_in_patterns(arch) // arch.layers
     layer_gradients = not_yet_added * MASTER_BYTES
-    logits = min(tokens, rows * LOGIT_CHUNK_TOKENS[platform]) * arch.vocab // tensor
+    logits = min(tokens, rows * head_chunk(platform)) * arch.vocab // tensor
     kept_logits = tokens * arch.vocab // tensor if keeps_logits(arch, platform, tokens) else 0
     at_head = (
         head * size
@@ -190,7 +188,7 @@ def teacher_memory(
     # The scan takes a layer's weights out of their stack, and FSDP gathers them whole.
     layer = GATHERED_WEIGHT_BUFFERS[platform] * size * max(layer_elements(arch, 1, 1))
     at_layers = layer + tokens * learner_layer_bytes(arch, platform, dtype, 1, 1, tokens // rows)
-    logits = min(tokens, rows * LOGIT_CHUNK_TOKENS[platform]) * arch.vocab
+    logits = min(tokens, rows * head_chunk(platform)) * arch.vocab
     head = arch.vocab * arch.hidden
     at_head = size * (head + HIDDEN_BUFFERS * tokens * arch.hidden) + LEARNER_LOGIT_BUFFERS * FLOAT32_BYTES * logits
     return DeviceMemory(weights=elements(arch, devices) * size, activations=max(at_layers, at_head))

@@ -11,7 +11,6 @@ from cluster.plan.memory import (
     BYTES,
     FLOAT32_BYTES,
     LEARNER_LOGIT_BUFFERS,
-    LOGIT_CHUNK_TOKENS,
     MASTER_BYTES,
     layer_elements,
     learner_layer_bytes,
@@ -21,7 +20,7 @@ from cluster.plan.timing.device import learner_device
 from cluster.plan.timing.rows import rows_of_update
 from cluster.plan.timing.sampling import SUMS_PER_LAYER
 from cluster.plan.workload import Workload
-from learner.setup import keeps_logits, rows_per_shard
+from learner.setup import head_chunk, keeps_logits, rows_per_shard
 from policy.flops import head_flops, layer_flops
 from policy.parameters import elements
 
@@ -178,7 +177,7 @@ class LearningTime:
     @property
     def _chunk_tokens(self) -> int:
         """The tokens of all a device's rows whose logits are computed at once."""
-        return self._rows_at_once * min(self._row_tokens, LOGIT_CHUNK_TOKENS[self._plan.chip.platform])
+        return self._rows_at_once * min(self._row_tokens, head_chunk(self._plan.chip.platform))
 
     @property
     def _head_chunks(self) -> int:
