@@ -99,7 +99,7 @@ bench-sync: install
 bench-turns: $(VENV)/.test $(VLLM_VENV)/.installed
 	$(VENV)/bin/python -m benchmarks.turns --max-lag 1
 	$(VENV)/bin/python -m benchmarks.turns --engine jax
-	$(VLLM_VENV)/bin/python -m benchmarks.turns --engine vllm
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(VLLM_VENV)/bin/python -m benchmarks.turns --engine vllm
 
 generated: $(VENV)/.test
 	$(VENV)/bin/python -m tests.examples
